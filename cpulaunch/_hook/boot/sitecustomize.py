@@ -1,0 +1,50 @@
+"""Python imports this at start-up, because cpulaunch puts this folder on PYTHONPATH.
+
+Any Python that the job starts gets here, however old, so the syntax stays plain.
+"""
+
+import os
+import sys
+
+
+def _is_launcher():
+    # type: () -> bool
+    """A cpulaunch inside a job makes its own plan, and must see the job's variables untouched."""
+    words = getattr(sys, "orig_argv", None) or getattr(sys, "argv", [""])
+    return any(os.path.basename(word) == "cpulaunch" for word in words[:2]) or words[1:3] == ["-m", "cpulaunch"]
+
+
+def _activate(folder):
+    # type: (str) -> None
+    from importlib.machinery import ModuleSpec, SourceFileLoader
+
+    loader = SourceFileLoader("_cpulaunch_hook", os.path.join(folder, "__init__.py"))
+    module = type(sys)(loader.name)
+    module.__spec__ = ModuleSpec(loader.name, loader, is_package=True)
+    module.__path__ = [folder]
+    sys.modules[loader.name] = module
+    loader.exec_module(module)
+    module.activate()
+
+
+def _start():
+    # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+    try:
+        if sys.hexversion >= 0x03080000 and "_cpulaunch_hook" not in sys.modules and not _is_launcher():
+            _activate(os.path.dirname(here))
+    except Exception as error:
+        sys.stderr.write("cpulaunch: running without its hook: " + repr(error) + "\n")
+    # This module hides the user's or the distribution's own, so run that one now.
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if "sitecustomize" not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+_start()

@@ -1,0 +1,16 @@
+"""The launcher's own words. They go to stderr, since stdout is the script's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+
+def say(text: str) -> None:
+    # One write, so that the lines of many launchers never tear. A closed stderr must not end a job.
+    with contextlib.suppress(OSError):
+        os.write(2, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

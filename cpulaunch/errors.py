@@ -1,0 +1,27 @@
+"""The one error that users see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+BAD_INPUT = 2
+CANNOT_EXECUTE = 126
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message is one line: the cause, then the fix."""
+
+    def __init__(self, message: str, status: int = BAD_INPUT) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def shown(text: str, limit: int = 60) -> str:
+    """The user's text, quoted and cut so that a message stays one short line."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word[:100], list(known), n=1)), None)

@@ -1,0 +1,1 @@
+"""Turns a Situation and Settings into a Plan. No I/O and no os.environ."""

@@ -1,0 +1,1 @@
+"""What exists, what this job may use and what is installed."""
