@@ -4,7 +4,33 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cpulaunch.settings.option import choice, number, option, switch
+
+MAX_WORKERS = 1024
+FAST = ("channels_last", "fused_optimizer", "flush_denormals")
+
 
 @dataclass(frozen=True)
 class Accelerations:
-    pass
+    fast: bool = option(False, switch, "Channels-last, fused optimizers and flushed denormals. Keeps fp32.")
+    # None follows `fast`, so that `--fast --no-channels-last` works.
+    channels_last: bool | None = option(None, switch, "Run convolutions in the channels-last layout.")
+    fused_optimizer: bool | None = option(None, switch, "Use the fused kernels of Adam, AdamW, SGD, Adagrad.")
+    flush_denormals: bool | None = option(None, switch, "Treat denormal numbers as zero.")
+    bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
+    compile: bool = option(False, switch, "Run the model through torch.compile.")
+    ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")
+    workers: int | str | None = option(
+        None,
+        choice("auto", otherwise=number(0, MAX_WORKERS)),
+        "Override each DataLoader's num_workers. auto fits it to the plan's cores.",
+        "N|auto",
+    )
+    prefetch: int | None = option(None, number(1, 1024), "Override each DataLoader's prefetch_factor.", "N")
+    persistent_workers: bool = option(False, switch, "Keep DataLoader workers from one epoch to the next.")
+
+    @property
+    def accelerations(self) -> tuple[str, ...]:
+        """The names of those that are on, with `fast` spelled out."""
+        values = {name: getattr(self, name) for name in (*FAST, "bf16", "compile", "ipex")}
+        return tuple(name for name, value in values.items() if (self.fast if value is None else value))

@@ -1,0 +1,71 @@
+"""Chooses the opt-in hook features of one rank: accelerations and DataLoader overrides."""
+
+from __future__ import annotations
+
+from cpulaunch.errors import UserError
+from cpulaunch.model import Machine, Note, Share, Situation
+from cpulaunch.settings import Settings
+
+IPEX_TORCH = "2.8"
+# Each worker holds its own batches and, in time, its own copy of the dataset's Python objects.
+MAX_AUTO_WORKERS = 16
+
+
+def plan_features(
+    settings: Settings, situation: Situation, share: Share
+) -> tuple[dict[str, object], list[Note]]:
+    """Each hook feature's config by its name, and notes on them."""
+    features: dict[str, object] = {}
+    notes: list[Note] = []
+    accelerations = _accelerations(settings, situation, notes)
+    if accelerations:
+        features["accelerate"] = {"use": accelerations, "quiet": settings.quiet}
+    if settings.workers is not None or settings.prefetch or settings.persistent_workers:
+        features["loader"] = _loader(settings, share, notes)
+    if settings.force_threads:
+        features["force_threads"] = {}
+    return features, notes
+
+
+def has_bf16(machine: Machine) -> bool:
+    return "bf16" in machine.isa
+
+
+def auto_workers(share: Share) -> int:
+    """One for each CPU that computes nothing. Without any, workers take their time from the model."""
+    spare = len(set(share.loader_cpus) - set(share.compute_cpus))
+    return min(spare or min(share.threads, max(2, share.threads // 4)), MAX_AUTO_WORKERS)
+
+
+def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) -> list[str]:
+    names = list(settings.accelerations)
+    if settings.bf16 and not has_bf16(situation.machine):
+        names.remove("bf16")
+        text = "--bf16: this CPU has no bf16 instructions and would be slower, so the job stays in fp32"
+        notes.append(Note("no-bf16", text, warning=True))
+    version = situation.runtime.torch_version
+    if settings.ipex and version and version.split(".")[:2] != IPEX_TORCH.split("."):
+        raise UserError(
+            f"--ipex needs torch {IPEX_TORCH}, the last that intel-extension-for-pytorch supports, and this "
+            f"is torch {version}; use --fast, or install torch=={IPEX_TORCH}.* and "
+            f"intel-extension-for-pytorch=={IPEX_TORCH}.*"
+        )
+    if names:
+        notes.append(Note("accelerations", "accelerations: " + ", ".join(names).replace("_", "-")))
+    return names
+
+
+def _loader(settings: Settings, share: Share, notes: list[Note]) -> dict[str, object]:
+    workers = settings.workers
+    if workers == "auto":
+        workers = auto_workers(share)
+        notes.append(Note("loader-workers", f"--workers auto: each DataLoader gets {workers}"))
+    if workers == 0 and (settings.prefetch or settings.persistent_workers):
+        flag = "--prefetch" if settings.prefetch else "--persistent-workers"
+        notes.append(Note("no-workers", f"{flag} has no effect with --workers 0", warning=True))
+    return {
+        "workers": workers,
+        "prefetch": settings.prefetch,
+        "persistent": settings.persistent_workers,
+        "quiet": settings.quiet,
+    }
