@@ -1,0 +1,1 @@
+"""`cpulaunch.toml`: the settings that `tune` found, by script and kind of machine."""

@@ -1,0 +1,131 @@
+"""Parses `cpulaunch.toml`. Every error names its line."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any, NamedTuple
+
+from cpulaunch.errors import UserError, nearest, shown
+from cpulaunch.settings import OPTIONS
+from cpulaunch.textfile import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+ENTRY_KEYS = ("script", "args", "machine", "note")
+SETTING_KEYS = tuple(name for name in OPTIONS if name != "profile")
+_ENTRY_HEADER = re.compile(r"\s*\[\[\s*[\"']?profile[\"']?\s*\]\]")
+
+
+class Entry(NamedTuple):
+    script: str | None
+    args: tuple[str, ...]
+    machine: str | None
+    settings: dict[str, Any]
+    line: int
+
+
+def field_name(key: str) -> str:
+    """Keys may be spelled like the flags."""
+    return key.strip().lower().lstrip("-").replace("-", "_")
+
+
+class _Source:
+    """tomllib keeps no positions, so a key's line is looked up in the text."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path = path
+        self.lines = text.split("\n")
+        self.entry_lines = [number for number, line in enumerate(self.lines, 1) if _ENTRY_HEADER.match(line)]
+
+    def error(self, key: str, message: str, start: int = 1) -> UserError:
+        pattern = re.compile(rf"[^#]*?(?<![\w-]){re.escape(key)}[\"']?\s*[=\].]")
+        later = enumerate(self.lines[start - 1 :], start)
+        line = next((number for number, text in later if pattern.match(text[:1000])), start)
+        return UserError(f"{self.path}:{line}: {message}")
+
+    def unknown(self, key: str, known: tuple[str, ...], start: int = 1) -> UserError:
+        close = nearest(field_name(key), known)
+        fix = f"did you mean {close!r}?" if close else "use the name of a flag of cpulaunch --help"
+        return self.error(key, f"unknown key {shown(key)}; {fix}", start)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, dict):
+        raise ValueError("a table is not a value; write key = value")
+    return ",".join(map(_text, value)) if isinstance(value, list) else str(value)
+
+
+def _setting(name: str, value: Any) -> Any:
+    option = OPTIONS[name]
+    if value is True and option.bare is not None:
+        value = option.bare
+    if not option.repeats:
+        return option.parse(_text(value))
+    if isinstance(value, dict):  # A variable's 1 or true is meant as it is written.
+        value = [f"{key}={str(item).lower() if isinstance(item, bool) else _text(item)}" for key, item in value.items()]
+    return tuple(option.parse(_text(item)) for item in (value if isinstance(value, list) else [value]))
+
+
+def _entry(table: dict[str, Any], source: _Source, line: int) -> Entry:
+    keys: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = field_name(key)
+        if name in keys or name in settings:
+            raise source.error(key, f"{name} is set twice; keep one", line)
+        if name == "args":
+            words = value.split() if isinstance(value, str) else value
+            if not isinstance(words, list):
+                raise source.error(key, 'args is not a list; write it like ["resnet"]', line)
+            keys[name] = tuple(map(str, words))
+        elif name in ENTRY_KEYS:
+            if not isinstance(value, str):
+                raise source.error(key, f"{name} is not text; put it in quotes", line)
+            keys[name] = value
+        elif name in SETTING_KEYS:
+            try:
+                settings[name] = _setting(name, value)
+            except ValueError as error:
+                raise source.error(key, f"{name}: {error}", line) from None
+        else:
+            raise source.unknown(key, (*ENTRY_KEYS, *SETTING_KEYS), line)
+    return Entry(keys.get("script"), keys.get("args", ()), keys.get("machine"), settings, line)
+
+
+def _parse_toml(text: str, path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        found = re.search(r" \(at line (\d+)", str(error))
+        line = found[1] if found else text.rstrip().count("\n") + 1
+        cause = str(error).partition(" (at ")[0][:200]
+        raise UserError(f'{path}:{line}: {cause}; write TOML, like threads = 8 or omp = "gnu"') from None
+
+
+def parse_entries(text: str, path: str) -> list[Entry]:
+    document = _parse_toml(text, path)
+    source = _Source(path, text)
+    version = document.pop("version", VERSION)
+    if str(version) != str(VERSION):
+        raise source.error("version", f"version {shown(str(version))} is not {VERSION}; upgrade cpulaunch, or tune again")
+    tables = document.pop("profile", [])
+    for key in document:
+        if field_name(key) in (*ENTRY_KEYS, *SETTING_KEYS):
+            raise source.error(key, f"{shown(key)} is outside an entry; put a line [[profile]] above it")
+        raise source.unknown(key, ("version", "profile", *SETTING_KEYS))
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise source.error("profile", "an entry starts with [[profile]]; double the brackets")
+    lines = source.entry_lines if len(source.entry_lines) == len(tables) else [1] * len(tables)
+    return [_entry(table, source, line) for table, line in zip(tables, lines)]
+
+
+def read_entries(path: str) -> list[Entry]:
+    return parse_entries(read_text(path, "profile", MAX_BYTES), path)
