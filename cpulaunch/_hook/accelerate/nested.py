@@ -1,0 +1,44 @@
+"""Reaches the tensors in a model's arguments and results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+MAX_DEPTH = 6  # also ends a structure that holds itself
+
+
+def leaves(value: Any, depth: int = MAX_DEPTH) -> list[Any]:
+    if isinstance(value, (dict, UserDict)):
+        value = list(value.values())
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for item in value for leaf in leaves(item, depth - 1)] if depth else []
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any, depth: int = MAX_DEPTH) -> Any:
+    """`value` with each tensor changed. Mutable containers are changed in place, and keep their class."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if not depth:
+        return value
+    if isinstance(value, tuple):
+        items = [map_tensors(change, item, depth - 1) for item in value]
+        if all(new is old for new, old in zip(items, value)):
+            return value
+        return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, (list, dict)):
+        store: Any = value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        store = getattr(value, "__dict__", {})
+    else:
+        return value
+    for key, old in list(store.items() if isinstance(store, dict) else enumerate(store)):
+        new = map_tensors(change, old, depth - 1)
+        if new is not old:
+            store[key] = new
+    return value
