@@ -1,0 +1,239 @@
+"""The flags of torchrun, run_cpu and ipexrun, as settings of ours."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Optional
+
+from cpulaunch.errors import UserError, shown
+from cpulaunch.model import Note
+from cpulaunch.settings import OPTIONS
+from cpulaunch.settings.option import choice
+
+TORCHRUN, RUN_CPU, IPEXRUN = "torchrun", "run_cpu", "ipexrun"
+FORWARDED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+class Effect(NamedTuple):
+    """Settings as a user would type them, or why the flag cannot be honoured."""
+
+    texts: Mapping[str, str] = {}
+    unmet: str = ""
+
+
+Rule = Callable[[str], Effect]  # raises ValueError("cause; fix")
+
+
+class Foreign(NamedTuple):
+    flags: str
+    tool: str  # the first of the three that has it
+    arity: int
+    rule: Rule
+
+
+def _sets(**texts: str) -> Rule:
+    return lambda value: Effect(texts)
+
+
+def _cannot(reason: str) -> Rule:
+    return lambda value: Effect(unmet=reason)
+
+
+def _becomes(name: str, unset: tuple[str, ...] = ()) -> Rule:
+    """The same value under our name. `unset` are the other tool's ways to say "not given"."""
+    return lambda value: Effect({} if value.strip() in ("", *unset) else {name: value})
+
+
+def _one_of(**rules: Rule) -> Rule:
+    return lambda value: rules[choice(*rules)(value)](value)
+
+
+_ALREADY_SO = _sets()
+_WITHOUT_NUMACTL = _sets(numactl="off", memory="none")
+
+
+def _ranks(value: str) -> Effect:
+    word = value.strip().lower()
+    if word in ("gpu", "xpu"):
+        raise ValueError(f"{word} counts devices, and these ranks run on CPUs; use a number, or --ddp socket")
+    return Effect({"ddp": {"cpu": "core", "auto": "core", "0": "numa"}.get(word, value)})
+
+
+def _streams(unmet: str) -> Rule:
+    def rule(value: str) -> Effect:
+        if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "".join(value.split()), re.ASCII):
+            raise ValueError(f"{shown(value)} names no streams; use 0 to 3, or a list like 0:1,1:3")
+        return Effect(unmet="" if value.strip() == "0" else unmet)
+
+    return rule
+
+
+def _signals(value: str) -> Effect:
+    others = [name for name in value.upper().replace(",", " ").split() if name not in FORWARDED_SIGNALS]
+    return Effect(unmet=f"only {', '.join(FORWARDED_SIGNALS)} reach the ranks" if others else "")
+
+
+def _one_instance(value: str) -> Effect:
+    if re.search(r"\d\s*[,-]", value):
+        raise ValueError("a launch starts all instances or one; give one index, and launch once for each")
+    return _becomes("only_rank", unset=("-1",))(value)
+
+
+_TEE_UNMET = "output goes to files only with --log-dir DIR"
+_CROSSING = "instances cross NUMA nodes only where fewer would fit otherwise; give --ninstances to prevent it"
+_NO_FILTERS = _cannot("lines are not copied by filter; use --log-dir DIR and grep")
+_NO_CCL = _cannot("ranks talk over gloo, and no cores are kept for oneCCL")
+
+TABLE = (
+    Foreign("--nproc-per-node --nproc", TORCHRUN, 1, _ranks),
+    Foreign("--nnode", TORCHRUN, 1, _becomes("nnodes")),
+    Foreign("--standalone", TORCHRUN, 0, _ALREADY_SO),
+    Foreign("--shutdown-timeout", TORCHRUN, 1, _becomes("grace")),
+    Foreign("--local-ranks-filter", TORCHRUN, 1, _becomes("show_ranks")),
+    Foreign("--tee -t", TORCHRUN, 1, _streams(_TEE_UNMET)),
+    Foreign("--redirects -r", TORCHRUN, 1, _streams("output is still shown; see --show-ranks and --log-dir")),
+    Foreign("--signals-to-handle", TORCHRUN, 1, _signals),
+    Foreign("--monitor-interval", TORCHRUN, 1, _ALREADY_SO),
+    Foreign(
+        "--start-method", TORCHRUN, 1, _one_of(spawn=_ALREADY_SO, fork=_ALREADY_SO, forkserver=_ALREADY_SO)
+    ),
+    Foreign("--run-path --use-env", TORCHRUN, 0, _ALREADY_SO),
+    Foreign("--duplicate-stdout-filters --duplicate-stderr-filters", TORCHRUN, 1, _NO_FILTERS),
+    Foreign(
+        "--logs-specs", TORCHRUN, 1, _cannot("torchrun's log plug-ins are not loaded; use --log-dir DIR")
+    ),
+    Foreign("--event-log-handler", TORCHRUN, 1, _cannot("no elastic events are recorded")),
+    Foreign("--numa-binding", TORCHRUN, 1, _cannot("it follows GPUs; each rank is bound to its own cores")),
+    Foreign("--virtual-local-rank", TORCHRUN, 0, _cannot("it is for GPUs; LOCAL_RANK keeps its real value")),
+    Foreign("--ninstances", RUN_CPU, 1, _becomes("instances", unset=("-1", "0"))),
+    Foreign(
+        "--ncores-per-instance --ncore-per-instance", RUN_CPU, 1, _becomes("cores_per_rank", ("-1", "0"))
+    ),
+    Foreign("--rank --instance-idx", RUN_CPU, 1, _one_instance),
+    Foreign("--node-id --nodes-list", RUN_CPU, 1, _becomes("numa_nodes", unset=("-1",))),
+    Foreign("--core-list --cores-list", RUN_CPU, 1, _becomes("cpus")),
+    Foreign("--latency-mode", RUN_CPU, 0, _sets(cores_per_rank="4")),
+    Foreign("--throughput-mode", RUN_CPU, 0, _sets(instances="numa")),
+    Foreign("--multi-instance", RUN_CPU, 0, _ALREADY_SO),
+    Foreign("--skip-cross-node-cores --bind-numa-node", RUN_CPU, 0, _cannot(_CROSSING)),
+    Foreign("--use-logical-core --use-logical-cores", RUN_CPU, 0, _sets(smt="on")),
+    Foreign("--enable-tcmalloc", RUN_CPU, 0, _sets(allocator="tcmalloc")),
+    Foreign("--enable-jemalloc", RUN_CPU, 0, _sets(allocator="jemalloc")),
+    Foreign("--use-default-allocator", RUN_CPU, 0, _sets(allocator="system")),
+    Foreign("--disable-iomp", RUN_CPU, 0, _sets(omp="gnu")),
+    Foreign("--disable-numactl", RUN_CPU, 0, _WITHOUT_NUMACTL),
+    Foreign("--disable-taskset", RUN_CPU, 0, _ALREADY_SO),
+    Foreign("--log-path", RUN_CPU, 1, _becomes("log_dir")),
+    Foreign("--log-file-prefix", RUN_CPU, 1, _cannot("log files are named by rank; choose --log-dir DIR")),
+    Foreign("--nprocs-per-node", IPEXRUN, 1, _ranks),
+    Foreign("--distributed", IPEXRUN, 0, _ALREADY_SO),
+    Foreign("--use-e-cores", IPEXRUN, 0, _sets(efficiency_cores="on")),
+    Foreign(
+        "--memory-allocator",
+        IPEXRUN,
+        1,
+        _one_of(
+            auto=_ALREADY_SO,
+            default=_sets(allocator="system"),
+            tcmalloc=_becomes("allocator"),
+            jemalloc=_becomes("allocator"),
+        ),
+    ),
+    Foreign(
+        "--omp-runtime",
+        IPEXRUN,
+        1,
+        _one_of(auto=_ALREADY_SO, default=_sets(omp="gnu"), intel=_becomes("omp")),
+    ),
+    Foreign(
+        "--multi-task-manager",
+        IPEXRUN,
+        1,
+        _one_of(auto=_ALREADY_SO, numactl=_ALREADY_SO, taskset=_WITHOUT_NUMACTL, none=_WITHOUT_NUMACTL),
+    ),
+    Foreign(
+        "--strategy",
+        IPEXRUN,
+        1,
+        _one_of(
+            scatter=_ALREADY_SO, close=_cannot("instances spread over the nodes; narrow with --numa-nodes")
+        ),
+    ),
+    Foreign("--benchmark", IPEXRUN, 0, _cannot("allocators are tuned already, and with a bound on memory")),
+    Foreign("--auto-ipex", IPEXRUN, 0, _sets(ipex="on")),
+    Foreign("--dtype", IPEXRUN, 1, _one_of(float32=_ALREADY_SO, bfloat16=_sets(bf16="on"))),
+    Foreign("--disable-ipex-graph-mode", IPEXRUN, 0, _ALREADY_SO),
+    Foreign("--auto-ipex-verbose", IPEXRUN, 0, _cannot("the model is not profiled; try --watch")),
+    Foreign("--ccl-worker-count", IPEXRUN, 1, _NO_CCL),
+    Foreign("--logical-cores-for-ccl --logical-core-for-ccl", IPEXRUN, 0, _NO_CCL),
+    Foreign("--extra-mpi-params --more-mpi-params", IPEXRUN, 1, _cannot("ranks are started without MPI")),
+)
+FLAGS = {flag: row for row in TABLE for flag in row.flags.split()}
+# As in run_cpu and ipexrun, a mode wins over these.
+_SET_BY_A_MODE = (
+    "--ninstances",
+    "--ncores-per-instance",
+    "--ncore-per-instance",
+    "--use-logical-core",
+    "--use-logical-cores",
+)
+
+
+def arity(flag: str) -> Optional[int]:
+    """How many values follow the flag; None if none of the three tools has it."""
+    row = FLAGS.get(flag.replace("_", "-"))
+    return row.arity if row else None
+
+
+def translate(
+    foreign: list[tuple[str, Optional[str]]], given: dict[str, object]
+) -> tuple[dict[str, object], list[Note]]:
+    """`given` with the settings that the foreign flags stand for, and a note for each that has no effect."""
+    # As with argparse, the last of a repeated flag counts.
+    typed = {flag.replace("_", "-"): value or "" for flag, value in foreign}
+    mode = _mode(typed)
+    values, notes = dict(given), []
+    sources = {name: OPTIONS[name].flag for name in given if name in OPTIONS}
+    for flag, value in typed.items():
+        overruled = mode and flag in _SET_BY_A_MODE
+        effect = Effect(unmet=f"{mode} decides that") if overruled else _effect(flag, value)
+        for name, text in effect.texts.items():
+            parsed = OPTIONS[name].read(text, flag)
+            if values.setdefault(name, parsed) != parsed:
+                raise UserError(f"{flag} and {sources[name]} ask for different things; keep one of them")
+            sources[name] = flag
+        if effect.unmet and not (effect.unmet == _TEE_UNMET and given.get("log_dir")):
+            notes.append(Note("flag-not-honoured", f"{flag} has no effect: {effect.unmet}", warning=True))
+    _imply(set(typed), values)
+    return values, notes
+
+
+def _mode(typed: Mapping[str, str]) -> str | None:
+    modes = [flag for flag in ("--latency-mode", "--throughput-mode") if flag in typed]
+    if len(modes) > 1:
+        raise UserError("--latency-mode and --throughput-mode exclude each other; keep one of them")
+    return modes[0] if modes else None
+
+
+def _effect(flag: str, value: str) -> Effect:
+    try:
+        return FLAGS[flag].rule(value)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None
+
+
+def _imply(flags: set[str], values: dict[str, object]) -> None:
+    """What flags mean only together, or by the absence of others."""
+    if "--standalone" in flags:
+        for name in ("rdzv_backend", "rdzv_endpoint", "rdzv_id"):
+            values.pop(name, None)
+    if "ddp" in values or "instances" in values:
+        return
+    if "--distributed" in flags:
+        values["ddp"] = "numa"
+    elif "--multi-instance" in flags and "cores_per_rank" not in values:
+        values["instances"] = "numa"
+    elif any(FLAGS[flag].tool == TORCHRUN for flag in flags):
+        # torchrun's default is one rank, and its scripts expect that rank's variables.
+        values["ddp"] = 1
