@@ -167,6 +167,12 @@ class RankPlan:
     hooks: Mapping[str, object]  # feature of cpulaunch._hook -> its config
     host: str | None = None
 
+    @property
+    def command(self) -> tuple[str, ...]:
+        """`argv` without our numactl."""
+        ours = self.argv[1:] and self.argv[1].startswith("--physcpubind=") and "--" in self.argv[2:4]
+        return self.argv[self.argv.index("--") + 1 :] if ours else self.argv
+
     def to_json(self) -> dict[str, object]:
         return {
             "rank": self.rank,

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from cpulaunch._hook.safety import MAIN_PID
 from cpulaunch.launch import exports
 from cpulaunch.launch.hooks import hook_variable, hook_variables
 from cpulaunch.launch.target import choose_python, command_for
@@ -40,6 +41,8 @@ class Job:
     def changes(self, rank: RankPlan, overrides: Mapping[str, str] | None = None) -> dict[str, str | None]:
         """What to set, or with None to unset, in `environ` for this rank."""
         changes: dict[str, str | None] = dict.fromkeys(rank.unset)
+        if MAIN_PID in self.environ:  # started from within another job's script
+            changes[MAIN_PID] = None
         changes.update(rank.env)
         changes.update(hook_variables(rank.hooks, {**self.environ, **rank.env}))
         changes.update({**self.extra_env, **(overrides or {})})

@@ -22,7 +22,9 @@ def _raw_affinity(value: str) -> str:
 @dataclass(frozen=True)
 class Placement:
     sockets: tuple[int, ...] | None = option(None, id_list, "Use only these sockets.", "LIST")
-    numa_nodes: tuple[int, ...] | None = option(None, id_list, "Use only the CPUs of these NUMA nodes.", "LIST")
+    numa_nodes: tuple[int, ...] | None = option(
+        None, id_list, "Use only the CPUs of these NUMA nodes.", "LIST"
+    )
     cpus: tuple[int, ...] | None = option(None, id_list, "Use only these CPUs, like 0-13,28-41.", "LIST")
     threads: int | None = option(
         None, number(1, MAX_ID), "Compute threads per rank. Default: one per physical core.", "N"
@@ -39,7 +41,9 @@ class Placement:
         "POLICY",
     )
     numactl: bool = option(True, switch, "Bind through numactl where it works, else by system calls.")
-    omp: str = option("auto", choice("auto", "gnu", "intel", "llvm"), "OpenMP runtime: auto, gnu, intel or llvm.", "NAME")
+    omp: str = option(
+        "auto", choice("auto", "gnu", "intel", "llvm"), "OpenMP runtime: auto, gnu, intel or llvm.", "NAME"
+    )
     affinity: str = option(
         "auto",
         choice(*AFFINITY_PRESETS, otherwise=_raw_affinity),
@@ -63,9 +67,16 @@ class Placement:
 
 @dataclass(frozen=True)
 class General:
-    python: str | None = option(None, text, "The Python that runs the script. Default: the active one.", "PATH")
+    python: str | None = option(
+        None, text, "The Python that runs the script. Default: the active one.", "PATH"
+    )
     env: tuple[tuple[str, str], ...] = option(
-        (), assignment, "Set a variable for the script. May be repeated.", "NAME=VALUE", repeats=True, render="=".join
+        (),
+        assignment,
+        "Set a variable for the script. May be repeated.",
+        "NAME=VALUE",
+        repeats=True,
+        render="=".join,
     )
     profile: str | None = option(None, text, "The profile to use, or none. Default: cpulaunch.toml.", "PATH")
     quiet: bool = option(False, switch, "Print nothing but errors.")

@@ -14,7 +14,11 @@ _split = choice("socket", "numa", "l3", "core", otherwise=number(1, MAX_RANKS))
 @dataclass(frozen=True)
 class Ranks:
     ddp: str | int | None = option(
-        None, _split, "One DDP rank per socket (the default), numa, l3 or core, or N ranks.", "[PER|N]", bare="socket"
+        None,
+        _split,
+        "One DDP rank per socket (the default), numa, l3 or core, or N ranks.",
+        "[PER|N]",
+        bare="socket",
     )
     instances: str | int | None = option(None, _split, "Independent copies, split as for --ddp.", "PER|N")
     cores_per_rank: int | None = option(
@@ -28,5 +32,7 @@ class Ranks:
     max_restarts: int = option(0, number(0, 1_000_000), "Restart all ranks after a failure, N times.", "N")
     log_dir: str | None = option(None, text, "Also write each rank's output to files here.", "DIR")
     tag: bool = option(True, switch, "Put the rank in front of each line.")
-    show_ranks: tuple[int, ...] | None = option(None, id_list, "Print only these local ranks' output.", "LIST")
+    show_ranks: tuple[int, ...] | None = option(
+        None, id_list, "Print only these local ranks' output.", "LIST"
+    )
     role: str = option("default", text, "The value of ROLE_NAME.", "NAME")

@@ -1,0 +1,111 @@
+"""Chooses and tunes the allocator.
+
+A training step frees and allocates the same tensors again. Left alone, an allocator hands them back to
+the kernel, and the next step pays a page fault for every 4 KiB. Each preset keeps freed memory mapped, on
+huge pages where it can; the hook's memory guard gives it back when memory gets tight.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cpulaunch.model import Note, Situation
+from cpulaunch.planner.install_hints import missing_library
+from cpulaunch.planner.variables import preloaded_allocator, users_value
+from cpulaunch.settings import Settings
+
+_GLIBC = {
+    "mmap_max": 0,
+    "trim_threshold": 1 << 34,
+    "top_pad": 16 << 20,
+    # Aligned allocation leaves small chips beside each tensor. Cached, they keep freed tensors
+    # from merging, and the heap grows by half.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
+# Older names of the same knobs. glibc before 2.26 knows only these.
+_GLIBC_VARIABLES = {
+    "mmap_max": "MALLOC_MMAP_MAX_",
+    "trim_threshold": "MALLOC_TRIM_THRESHOLD_",
+    "top_pad": "MALLOC_TOP_PAD_",
+    "mmap_threshold": "MALLOC_MMAP_THRESHOLD_",
+}
+_JEMALLOC = {"oversize_threshold": "0", "dirty_decay_ms": "30000", "muzzy_decay_ms": "0"}
+_JEMALLOC_HUGE = {"thp": "always", "metadata_thp": "auto"}
+_TCMALLOC = {"TCMALLOC_RELEASE_RATE": "0", "TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD": str(1 << 40)}
+_MIMALLOC = {"MIMALLOC_PURGE_DELAY": "30000", "MIMALLOC_DECOMMIT_DELAY": "30000"}
+_MIMALLOC_HUGE = {"MIMALLOC_LARGE_OS_PAGES": "1"}
+
+
+class Allocator(NamedTuple):
+    name: str
+    env: dict[str, str]
+    preload: str | None
+    reason: str
+
+
+def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) -> Allocator:
+    wanted, theirs, runtime = settings.allocator, preloaded_allocator(situation), situation.runtime
+    if wanted == "system" or situation.machine.system != "linux":
+        return Allocator("system", {}, None, "unchanged")
+    if wanted == "auto" and theirs:
+        return Allocator("system", {}, None, f"unchanged: {theirs} is in your LD_PRELOAD")
+    if theirs and theirs != wanted:
+        notes.append(
+            Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True)
+        )
+    if wanted != "jemalloc" and users_value(situation, "MALLOC_CONF"):
+        notes.append(
+            Note("inert", "MALLOC_CONF has no effect without jemalloc; add --allocator jemalloc", True)
+        )
+    huge = settings.huge_pages and runtime.huge_pages != "never"
+    if wanted in ("auto", "glibc"):
+        if runtime.glibc is None:
+            notes.append(Note("no-glibc", "the C library is not glibc, so its allocator stays as it is"))
+            return Allocator("system", {}, None, "unchanged: not glibc")
+        env = _glibc(situation, runtime.glibc, huge, notes)
+        return Allocator("glibc", env, None, "tuned to keep freed tensors mapped, which saves page faults")
+    if wanted != theirs and wanted not in runtime.libraries:
+        raise missing_library("--allocator", wanted, runtime)
+    if wanted == "jemalloc":
+        ours = ",".join(
+            f"{key}:{value}" for key, value in {**_JEMALLOC, **(_JEMALLOC_HUGE if huge else {})}.items()
+        )
+        env = {
+            "MALLOC_CONF": ",".join(filter(None, [ours, users_value(situation, "MALLOC_CONF")]))
+        }  # the last wins
+    else:
+        preset = _TCMALLOC if wanted == "tcmalloc" else {**_MIMALLOC, **(_MIMALLOC_HUGE if huge else {})}
+        env = {name: value for name, value in preset.items() if name not in situation.environ}
+    return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked")
+
+
+def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: list[Note]) -> dict[str, str]:
+    theirs = users_value(situation, "GLIBC_TUNABLES") or ""
+    knobs = dict(_GLIBC)
+    if huge and version >= (2, 35):
+        knobs["hugetlb"] = 1
+    elif huge and situation.runtime.huge_pages == "madvise":
+        notes.append(
+            Note("old-glibc", "glibc before 2.35 cannot ask for huge pages; --allocator jemalloc can")
+        )
+    set_by_user = {
+        knob
+        for knob in (*knobs, "mmap_threshold")
+        if f"glibc.malloc.{knob}=" in theirs or users_value(situation, _GLIBC_VARIABLES.get(knob, ""))
+    }
+    if set_by_user:
+        notes.append(
+            Note("conflict", f"your own malloc settings win over ours: {', '.join(sorted(set_by_user))}")
+        )
+    if "mmap_threshold" in set_by_user:
+        set_by_user.add("mmap_max")  # which would make their threshold meaningless
+    knobs = {knob: value for knob, value in knobs.items() if knob not in set_by_user}
+    if version < (2, 26):
+        return {
+            _GLIBC_VARIABLES[knob]: str(min(value, 2**31 - 1))
+            for knob, value in knobs.items()
+            if knob in _GLIBC_VARIABLES
+        }
+    ours = [f"glibc.malloc.{knob}={value}" for knob, value in knobs.items()]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, theirs]))}

@@ -1,0 +1,144 @@
+"""Puts the planner's parts together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from cpulaunch.errors import UserError
+from cpulaunch.model import Note, Plan, RankPlan, Situation
+from cpulaunch.planner.allocator import Allocator, plan_allocator
+from cpulaunch.planner.features import plan_features
+from cpulaunch.planner.memory import numactl_prefix, plan_memory
+from cpulaunch.planner.openmp import NAMES, OpenMP, choose_openmp, plan_binding, plan_spin
+from cpulaunch.planner.placement import place
+from cpulaunch.planner.variables import preloaded, preloaded_allocator, thread_variables, users_value
+from cpulaunch.planner.world import World, rank_variables
+from cpulaunch.probe.runtime import openmp_family
+from cpulaunch.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+_PLACEHOLDER_PORT = 29500  # a launch finds a free one
+
+
+def make_plan(situation: Situation, settings: Settings, command: Sequence[str] = ("python",)) -> Plan:
+    situation = situation._replace(environ={**situation.environ, **dict(settings.env)})
+    notes: list[Note] = []
+    shares, reasons = place(situation, settings, notes)
+    mode = _mode(situation, settings)
+    openmp = choose_openmp(situation, settings.omp, notes)
+    allocator = plan_allocator(situation, settings, notes)
+    reasons["openmp"] = f"{NAMES[openmp.family]}: {openmp.reason}"
+    reasons["allocator"] = f"{allocator.name}: {allocator.reason}"
+    common = {
+        **dict(settings.env),
+        **allocator.env,
+        **_preload(situation, settings, allocator, openmp),
+        **plan_spin(situation, settings.spin, openmp.family, notes),
+        **_temp_dir(situation, notes),
+    }
+    ranks = []
+    for index, share in enumerate(shares):
+        said = notes if index == 0 else []  # the same words would follow for each rank
+        binding = plan_binding(situation, settings, openmp.family, share, said)
+        share = binding.share
+        memory, memory_reason = plan_memory(situation, share, settings.memory, said)
+        reasons.setdefault("affinity", binding.reason)
+        reasons.setdefault("memory", memory_reason)
+        threads = thread_variables(situation, share.threads, settings.threads is not None, said)
+        env = {**common, **threads, **binding.env, **_identity(situation, settings, mode, index, len(shares))}
+        hooks, feature_notes = plan_features(settings, situation, share)
+        said += feature_notes
+        if situation.machine.system == "linux":
+            hooks["placement"] = {
+                "cpus": share.cpus,
+                "loader": share.loader_cpus,
+                "own_cores": settings.loader_cores > 0,
+                "threads": share.threads,
+                "automatic": binding.automatic,
+                "ours": {
+                    name: value
+                    for name, value in {**threads, **binding.env}.items()
+                    if value != users_value(situation, name)
+                },
+            }
+            if allocator.name != "system":
+                hooks["memory"] = {"allocator": allocator.name, "limits": situation.grant.memory_limits}
+        if mode == "ddp":
+            hooks["world"] = {"solo": settings.allow_solo_ranks}
+        binds = memory.policy != "default" or set(share.cpus) != situation.grant.cpus
+        numactl = situation.runtime.numactl if settings.numactl and binds else None
+        prefix = numactl_prefix(numactl, share, memory) if numactl else ()
+        rank, local_rank = (
+            (situation.outer.rank, situation.outer.local_rank) if situation.outer else (index, index)
+        )
+        unset = (*binding.unset, *(["LD_PRELOAD"] if env.get("LD_PRELOAD") == "" else []))
+        env = {name: value for name, value in env.items() if name not in unset}
+        ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *command), hooks))
+    if situation.machine.system != "linux":
+        text = f"on {situation.machine.system} only threads are set: pinning, NUMA and allocators need Linux"
+        notes.append(Note("not-linux", text, True))
+    notes += situation.batch.notes if situation.batch else ()
+    size = situation.outer.world_size if situation.outer else len(ranks) if mode == "ddp" else 1
+    return Plan(
+        _kept(ranks, settings, mode), size, mode, openmp.family, allocator.name, reasons, tuple(notes)
+    )
+
+
+def _mode(situation: Situation, settings: Settings) -> str:
+    if situation.outer:
+        return "outer"
+    if settings.ddp is not None:
+        return "ddp"
+    return "single" if settings.instances is None and settings.cores_per_rank is None else "instances"
+
+
+def _kept(ranks: list[RankPlan], settings: Settings, mode: str) -> tuple[RankPlan, ...]:
+    if settings.only_rank is None:
+        return tuple(ranks)
+    if mode == "ddp":
+        raise UserError("--only-rank would leave a DDP world waiting for the others; use it with --instances")
+    if settings.only_rank >= len(ranks):
+        raise UserError(f"--only-rank {settings.only_rank} does not exist; choose from 0 to {len(ranks) - 1}")
+    return (ranks[settings.only_rank],)
+
+
+def _identity(situation: Situation, settings: Settings, mode: str, index: int, count: int) -> dict[str, str]:
+    """What tells a process which of several it is. A lone process gets nothing: LOCAL_RANK misleads frameworks."""
+    if mode == "instances":
+        return {"CPULAUNCH_INSTANCE": str(index), "CPULAUNCH_INSTANCE_COUNT": str(count)}
+    if mode == "single":
+        return {}
+    # Without it, Accelerate and the Transformers Trainer let each rank train alone.
+    env = {"ACCELERATE_USE_CPU": users_value(situation, "ACCELERATE_USE_CPU") or "true"}
+    if situation.outer:
+        return {**env, **situation.outer.env}
+    world = World(settings.master_addr or LOOPBACK, settings.master_port or _PLACEHOLDER_PORT, count)
+    return {**env, **rank_variables(world, index, count, settings)}
+
+
+def _preload(
+    situation: Situation, settings: Settings, allocator: Allocator, openmp: OpenMP
+) -> dict[str, str]:
+    """The user's libraries stay first, except an allocator or runtime that a flag replaces."""
+    theirs = preloaded(situation)
+    rival = preloaded_allocator(situation) if allocator.name != "system" else None
+    kept = [
+        path
+        for path in theirs
+        if not (rival and rival != allocator.name and rival in os.path.basename(path))
+        and (settings.omp == "auto" or openmp_family(path) in (None, openmp.family))
+    ]
+    paths = [*kept, *filter(None, [allocator.preload, openmp.preload])]
+    return {} if paths == theirs else {"LD_PRELOAD": ":".join(paths)}
+
+
+def _temp_dir(situation: Situation, notes: list[Note]) -> dict[str, str]:
+    unfit, local = situation.runtime.network_tmp, situation.runtime.local_tmp
+    if unfit is None:
+        return {}
+    outcome = f"using {local}" if local else "no local one was found, so set TMPDIR"
+    notes.append(
+        Note("temp-dir", f"the temp dir {unfit} is on the network or too long for sockets; {outcome}", True)
+    )
+    return {"TMPDIR": local} if local else {}

@@ -1,0 +1,104 @@
+"""Reads sockets, NUMA nodes, L3 domains and cores from sysfs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cpulaunch.model import Core, Machine, NumaNode
+from cpulaunch.probe.cpu_kind import efficiency_cpus, model_and_isa
+from cpulaunch.probe.root import Root
+
+CPUS = "/sys/devices/system/cpu"
+NODES = "/sys/devices/system/node"
+
+
+def online_cpus(root: Root) -> frozenset[int]:
+    listed = root.ids(f"{CPUS}/online")
+    if listed:
+        return listed
+    return frozenset(cpu for cpu in root.numbered(CPUS, "cpu") if root.text(f"{CPUS}/cpu{cpu}/online") != "0")
+
+
+def read_machine(root: Root, online: frozenset[int]) -> Machine:
+    def related(*names: str) -> Callable[[int], frozenset[int] | None]:
+        def read(cpu: int) -> frozenset[int] | None:
+            paths = (f"{CPUS}/cpu{cpu}/topology/{name}" for name in names)
+            return next(filter(None, (root.ids(path + "_list", path) for path in paths)), None)
+
+        return read
+
+    threads = _partition(online, related("thread_siblings", "core_cpus"))
+    leaders = frozenset(group[0] for group in threads)
+    nodes = _read_nodes(root, online)
+    node_of = {cpu: node.id for node in reversed(nodes) for cpu in node.cpus}
+    socket_of = _sockets(root, leaders, related("core_siblings", "package_cpus"))
+    caches = _partition(leaders, lambda cpu: _l3_cpus(root, cpu) or _same(socket_of, cpu))
+    l3_of = {cpu: index for index, group in enumerate(caches) for cpu in group}
+    slow = efficiency_cpus(root, threads)
+    cores = [
+        Core(group, socket_of[group[0]], node_of.get(group[0], -1), l3_of[group[0]], group[0] in slow)
+        for group in threads
+    ]
+    cores.sort(key=lambda core: (core.socket, core.node, core.l3, core.cpus))
+    return Machine(tuple(cores), nodes, *model_and_isa(root))
+
+
+def _same(value_of: dict[int, int], cpu: int) -> frozenset[int]:
+    return frozenset(other for other, value in value_of.items() if value == value_of[cpu])
+
+
+def _partition(
+    cpus: frozenset[int], related: Callable[[int], frozenset[int] | None]
+) -> list[tuple[int, ...]]:
+    """Disjoint groups, whatever the firmware claims. Asks only once for each group, which keeps it fast."""
+    left, groups = set(cpus), []
+    for cpu in sorted(cpus):
+        if cpu in left:
+            group = (left & (related(cpu) or set())) | {cpu}
+            left -= group
+            groups.append(tuple(sorted(group)))
+    return groups
+
+
+def _sockets(
+    root: Root, cpus: frozenset[int], package_of: Callable[[int], frozenset[int] | None]
+) -> dict[int, int]:
+    """Numbers the sockets from 0, since package ids may be sparse (Arm, POWER) or all -1."""
+    packages: dict[tuple[int, int], list[int]] = {}
+    for group in _partition(cpus, package_of):
+        package_id = root.number(f"{CPUS}/cpu{group[0]}/topology/physical_package_id")
+        if package_id is not None and package_id >= 0:
+            key = (package_id, 0)
+        else:
+            key = (-1, group[0] if package_of(group[0]) else 0)
+        packages.setdefault(key, []).extend(group)
+    return {cpu: index for index, key in enumerate(sorted(packages)) for cpu in packages[key]}
+
+
+def _l3_cpus(root: Root, cpu: int) -> frozenset[int] | None:
+    caches = f"{CPUS}/cpu{cpu}/cache"
+    for index in reversed(root.numbered(caches, "index")):
+        folder = f"{caches}/index{index}"
+        if root.number(f"{folder}/level") == 3:
+            return root.ids(f"{folder}/shared_cpu_list", f"{folder}/shared_cpu_map")
+    return None
+
+
+def _read_nodes(root: Root, online: frozenset[int]) -> tuple[NumaNode, ...]:
+    ids = root.numbered(NODES, "node")
+    if not ids:
+        return (NumaNode(0, online, True, {}),)
+    with_memory = root.ids(f"{NODES}/has_memory")
+    nodes = []
+    for node in ids:
+        folder = f"{NODES}/node{node}"
+        cpus = root.ids(f"{folder}/cpulist", f"{folder}/cpumap") or frozenset()
+        if with_memory:
+            has_memory = node in with_memory
+        else:
+            has_memory = root.fields(f"{folder}/meminfo").get(f"Node {node} MemTotal") != "0 kB"
+        steps = [int(word) for word in (root.text(f"{folder}/distance") or "").split() if word.isdecimal()]
+        nodes.append(
+            NumaNode(node, cpus & online, has_memory, dict(zip(ids, steps)) if len(steps) == len(ids) else {})
+        )
+    return tuple(nodes)

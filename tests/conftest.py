@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.running import Run
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=150,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_INHERITED = (
+    "OMP_",
+    "MKL_",
+    "KMP_",
+    "GOMP_",
+    "CPULAUNCH_",
+    "SLURM_",
+    "PBS_",
+    "MALLOC_",
+    "GLIBC_TUNABLES",
+    "LD_PRELOAD",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _clean_environment(tmp_path_factory):
+    """The tests' results must not depend on the shell that runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(_INHERITED)]:
+            patch.delenv(name)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(*words, script=SOURCE)` starts cpulaunch in `tmp_path`, where SOURCE is job.py. See `Run`."""
+    started = []
+
+    def start(*words, **options):
+        started.append(Run(tmp_path, len(started), words, **options))
+        return started[-1]
+
+    yield start
+    for run in started:
+        run.close()
