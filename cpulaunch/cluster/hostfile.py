@@ -1,0 +1,43 @@
+"""The file of --hostfile, in the spellings of Open MPI, MPICH, DeepSpeed and PBS."""
+
+from __future__ import annotations
+
+import re
+
+from cpulaunch.errors import UserError, shown
+from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
+from cpulaunch.probe.schedulers.reading import node_file_lines, whole_number
+from cpulaunch.settings.ranks import MAX_RANKS
+
+
+def read_hostfile(path: str) -> dict[str, int | None]:
+    """Each host once, in order, with its slots where the file gives them."""
+    spellings: dict[str, str] = {}
+    hosts: dict[str, int | None] = {}
+    for where, line in node_file_lines(path, "host file"):
+        names, slots = _read_line(line, where)
+        for name in expand(names, where):
+            host = spellings.setdefault(name.lower(), name)
+            hosts[host] = ((hosts.get(host) or 0) + (slots or 0)) or None
+            if (hosts[host] or 0) > MAX_RANKS:
+                raise UserError(f"{where}: {host} has more than {MAX_RANKS} slots, which is the limit")
+        if len(hosts) > MAX_HOSTS:
+            raise too_many_hosts(path)
+    return hosts
+
+
+def _read_line(line: str, where: str) -> tuple[str, int | None]:
+    names, *attributes = "=".join(part.strip() for part in line.split("=")).split()
+    slots = None
+    if names.count(":") == 1:  # more than one is an IPv6 address
+        names, _, count = names.partition(":")
+        slots = whole_number(count, f"{where}, slots")
+    for attribute in attributes:
+        key, _, value = attribute.lower().partition("=")
+        if key == "slots":
+            slots = whole_number(value, f"{where}, slots")
+        elif not re.fullmatch("max[-_]slots", key):
+            raise UserError(
+                f"{where}: {shown(attribute)} is not understood; write one HOST or HOST slots=N a line"
+            )
+    return names, slots

@@ -1,0 +1,144 @@
+"""Which nodes a job runs on, and how they meet. Decides; starts nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from cpulaunch.cluster.hostfile import read_hostfile
+from cpulaunch.cluster.messages import Meeting
+from cpulaunch.console import counted
+from cpulaunch.errors import UserError
+from cpulaunch.launch.job import Job
+from cpulaunch.model import Host, Note
+from cpulaunch.probe.schedulers.hostlist import same_host
+from cpulaunch.settings import Settings
+from cpulaunch.settings.nodes import rendezvous_options, split_endpoint
+
+# torchrun's defaults
+STATIC_PORT = 29500
+C10D_PORT = 29400
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node that the head starts."""
+
+    host: Host
+    ddp: str | int
+
+
+def sites_of(job: Job) -> list[Site]:
+    """The nodes to fan out to; none where this launcher runs one node only."""
+    settings, batch = job.settings, job.situation.batch
+    if settings.spans_nodes and job.plan.mode == "instances":
+        raise UserError("--instances runs on one node; use --ddp for several, or start it on each")
+    if job.situation.outer:
+        return []
+    if settings.hostfile:
+        return _first(
+            _hostfile_sites(job, settings.hostfile), settings, f"the host file {settings.hostfile!r}"
+        )
+    started_on_each_node = settings.node_rank is not None or settings.rdzv_endpoint
+    if not batch or started_on_each_node or not (settings.ddp or settings.spans_nodes):
+        return []
+    sites = _first([Site(host, settings.ddp or 1) for host in batch.hosts], settings, f"job {batch.job_id}")
+    return sites if len(sites) > 1 else []
+
+
+def _hostfile_sites(job: Job, path: str) -> list[Site]:
+    if job.settings.node_rank is not None or job.settings.rdzv_endpoint:
+        raise UserError(
+            "--hostfile starts every node itself; drop --node-rank and --rdzv-endpoint, or drop it"
+        )
+    granted = job.situation.batch.hosts if job.situation.batch else ()
+    by_short_name = {host.name.partition(".")[0].lower(): host for host in granted}
+    sites = []
+    for name, slots in read_hostfile(path).items():
+        grant = by_short_name.get(name.rpartition("@")[2].partition(".")[0].lower())
+        cpus = grant.cpus if grant and same_host(grant.name, name) else None
+        sites.append(Site(Host(name, cpus), job.settings.ddp or slots or 1))
+    return sites
+
+
+def _first(sites: list[Site], settings: Settings, source: str) -> list[Site]:
+    least, most = settings.nnodes or (1, len(sites))
+    if least > len(sites):
+        raise UserError(
+            f"--nnodes asks for {least} nodes, and {source} has {len(sites)}; lower it or leave it out"
+        )
+    return sites[:most]
+
+
+def idle_notes(job: Job, sites: list[Site]) -> list[Note]:
+    batch, settings = job.situation.batch, job.settings
+    if not batch or job.situation.outer or (settings.spans_nodes and not sites):
+        return []
+    idle = len(batch.hosts) - max(len(sites), 1)
+    if idle <= 0:
+        return []
+    fix = (
+        "--ddp uses them all"
+        if not (settings.ddp or sites)
+        else "leave out --nnodes and --hostfile to use them all"
+    )
+    text = f"{idle} of the {counted(len(batch.hosts), 'node')} of job {batch.job_id} will sit idle; {fix}"
+    return [Note("idle-nodes", text, warning=True)]
+
+
+def meeting_from(settings: Settings, name: str) -> Meeting:
+    """From torchrun's flags, for a launcher that was started on each node."""
+    least, most = settings.nnodes or (1, 1)
+    rank = settings.node_rank
+    dynamic = least < most or (settings.rdzv_endpoint and rank is None)
+    backend = (settings.rdzv_backend or ("c10d" if dynamic else "static")).lower()
+    if backend == "static":
+        if least < most:
+            raise UserError("a range of --nnodes needs an elastic rendezvous; use --rdzv-backend c10d")
+        if (rank or 0) >= most:
+            raise UserError(f"--node-rank {rank} needs --nnodes above {rank}; nodes count from 0")
+    options = rendezvous_options(settings.rdzv_conf or "")
+    host, port = _endpoint(settings, options, STATIC_PORT if backend == "static" else C10D_PORT)
+    return replace(
+        common_meeting(settings, name, most),
+        backend=backend,
+        host=host,
+        port=port,
+        min_nodes=least,
+        node_rank=(rank or 0) if backend == "static" else None,
+        local_address=settings.local_addr,
+    )
+
+
+def common_meeting(settings: Settings, name: str, nodes: int) -> Meeting:
+    """A static meeting that still lacks its place."""
+    options = rendezvous_options(settings.rdzv_conf or "")
+    timeout = options.get("join_timeout") or options.get("timeout")
+    if timeout and not timeout.isdecimal():
+        raise UserError(f"--rdzv-conf: the timeout {timeout!r} is not a number; give whole seconds")
+    return Meeting(
+        backend="static",
+        host="",
+        port=0,
+        run_id=settings.rdzv_id or "none",
+        min_nodes=nodes,
+        max_nodes=nodes,
+        node_rank=None,
+        name=name,
+        join_timeout=float(timeout or settings.join_timeout),
+        node_timeout=settings.node_timeout,
+        options=options,
+    )
+
+
+def _endpoint(settings: Settings, options: dict[str, str], default_port: int) -> tuple[str, int]:
+    host, port = settings.master_addr, settings.master_port
+    if options.get("store_type") == "file" and settings.rdzv_endpoint:
+        return settings.rdzv_endpoint, 0
+    if settings.rdzv_endpoint:
+        try:
+            host, port = split_endpoint(settings.rdzv_endpoint)
+        except ValueError as error:
+            raise UserError(f"--rdzv-endpoint: {error}") from None
+    if port == 0:
+        raise UserError("the other nodes cannot know a port of 0; choose one, like 29500")
+    return host or "127.0.0.1", port or default_port

@@ -1,0 +1,106 @@
+"""What a job's processes tell each other. The user's Python loads this too: standard library only.
+
+head ── TCP ── agent on each node ─┬─ rendezvous process (torch's elastic agent)
+                                   └─ supervisor of this round's ranks
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where and how one node meets the others."""
+
+    backend: str
+    host: str
+    port: int
+    run_id: str
+    min_nodes: int
+    max_nodes: int
+    node_rank: int | None
+    name: str
+    join_timeout: float
+    node_timeout: float
+    local_address: str | None = None
+    options: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Join:
+    meeting: Meeting
+    ranks: int
+    role: str
+    max_restarts: int
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    master_addr: str
+    master_port: int
+    world_size: int
+    first_rank: int
+    node_rank: int
+    nodes: int
+    restart_count: int
+    own_address: str | None
+
+
+@dataclass(frozen=True)
+class StopRanks:
+    pass
+
+
+@dataclass(frozen=True)
+class RanksFailed:
+    """Sent at the first failure, while the node's other ranks may still be stopping."""
+
+    status: int
+    summary: str
+
+
+@dataclass(frozen=True)
+class RanksEnded:
+    status: int
+
+
+@dataclass(frozen=True)
+class NoMoreRestarts:
+    pass
+
+
+@dataclass(frozen=True)
+class Signal:
+    number: int
+
+
+@dataclass(frozen=True)
+class Alive:
+    pass
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How the whole job ended. From the head, an order to end it so."""
+
+    status: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Hello:
+    """An agent's first word: which node it is, and a port that it keeps free in case it is the master."""
+
+    identity: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Closed:
+    """Made by the receiver when a link ends."""

@@ -1,0 +1,105 @@
+"""Finds the master for a rank that mpirun, srun or `flux run` started. They give ranks, but no address."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+
+from cpulaunch.cluster import cards, network
+from cpulaunch.console import say
+from cpulaunch.launch.job import Job
+from cpulaunch.model import OuterRank
+from cpulaunch.probe.schedulers import slurm
+from cpulaunch.probe.schedulers.ancestors import mpi_launchers
+from cpulaunch.probe.schedulers.reading import query
+
+CARD_SECONDS = 60.0
+
+
+def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
+    """MASTER_ADDR, MASTER_PORT and gloo's interface. Flags come first, then the user's variables."""
+    settings, known = job.settings, {**job.environ, **outer.env}
+    address, port = known.get("MASTER_ADDR"), known.get("MASTER_PORT")
+    one_node = outer.local_world_size == outer.world_size
+    if outer.launcher != "torchrun":
+        address = settings.master_addr or address
+        port = str(settings.master_port or port)
+        port_is_ours = not settings.master_port and "MASTER_PORT" in outer.env
+        if address is None or (one_node and port_is_ours):
+            address, port = _from_rank_zero(job, outer, address, port, port_is_ours)
+        elif outer.launcher == "srun" and not one_node:
+            address = _slurm_address(address, job)
+    variables = {name: value for name, value in (("MASTER_ADDR", address), ("MASTER_PORT", port)) if value}
+    own = network.LOOPBACK if one_node else settings.local_addr or _own_address(job, outer, address)
+    return {**variables, **network.interface_variables(own, job.environ)}
+
+
+def _from_rank_zero(
+    job: Job, outer: OuterRank, address: str | None, port: str, any_port: bool
+) -> tuple[str, str]:
+    """Rank 0 leaves a card for each rank. Its reader removes it, so the next launch finds no stale one."""
+    name = outer.env.get("TORCHELASTIC_RUN_ID") or f"{outer.launcher}-{outer.env.get('MASTER_PORT', port)}"
+    with contextlib.suppress(OSError):
+        folder = cards.folder(job.environ)
+        if outer.rank == 0:
+            address = address or _address_to_publish()
+            cards.remove_stale(folder)
+            offered = str(_hold_port(int(port))) if any_port else port
+            for rank in range(1, outer.world_size):
+                cards.write(os.path.join(folder, f"{name}.{rank}"), f"{address} {offered}")
+            return address, offered
+        path = os.path.join(folder, f"{name}.{outer.rank}")
+        if os.access(folder, os.W_OK) and (
+            card := cards.read(path, min(CARD_SECONDS, job.settings.join_timeout))
+        ):
+            cards.remove(path)
+            address, _, port = card.partition(" ")
+    if address is None:
+        # No error, since the script may not need a master at all.
+        say("rank 0 could not pass on its address through a shared home folder; give --master-addr")
+    return address or "", port
+
+
+def _hold_port(preferred: int) -> int:
+    """The socket stays open across the exec, so the port is this job's until torch listens on it."""
+    holder = network.reserve_port(preferred)
+    port: int = holder.getsockname()[1]
+    os.set_inheritable(holder.detach(), True)
+    return port
+
+
+def _address_to_publish() -> str:
+    """The address that mpirun itself talks to the other nodes from; else the hostname's; else any."""
+    import psutil
+
+    own = network.outward_addresses()
+    for pid in mpi_launchers():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            connections = getattr(process, "net_connections", None) or process.connections  # renamed in 6.0
+            for connection in connections("tcp"):
+                if connection.raddr and connection.laddr.ip in own and connection.raddr.ip not in own:
+                    return str(connection.laddr.ip)
+    named = [address for _, address in network.resolve(socket.gethostname()) if address in own]
+    return next(iter([*named, *own]), network.LOOPBACK)
+
+
+def _slurm_address(node: str, job: Job) -> str:
+    """A node's name need not resolve, where slurm.conf gives it a NodeAddr."""
+    if network.resolve(node):
+        return node
+    found = re.search(r"NodeAddr=(\S+)", query(job.environ, "scontrol", "show", "node", node) or "")
+    return found[1] if found else node
+
+
+def _own_address(job: Job, outer: OuterRank, master: str | None) -> str | None:
+    own = network.source_address(master) if master else None
+    if own and not network.is_loopback(own):
+        return own
+    # The master's own name often resolves to loopback there, so look at the way to another node.
+    if slurm.in_task(job.environ):
+        others = slurm.step_hosts(job.environ)[1:2]
+        return network.source_address(_slurm_address(others[0], job)) if others else None
+    return None if outer.launcher == "torchrun" else _address_to_publish()

@@ -1,0 +1,1 @@
+"""What a batch scheduler or an outer launcher has granted."""

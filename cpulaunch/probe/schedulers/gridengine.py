@@ -1,0 +1,34 @@
+"""Grid Engine's allocation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from cpulaunch.model import BatchJob
+from cpulaunch.probe.schedulers.hostlist import checked_host
+from cpulaunch.probe.schedulers.reading import (
+    count_in,
+    merge_slots,
+    node_file_lines,
+    own_position,
+    whole_number,
+)
+
+
+def in_job(environ: Mapping[str, str]) -> bool:
+    """JOB_ID alone is too common a name to go by."""
+    return bool(environ.get("JOB_ID")) and any(name in environ for name in ("NSLOTS", "PE_HOSTFILE"))
+
+
+def read(environ: Mapping[str, str]) -> BatchJob:
+    path = environ.get("PE_HOSTFILE", "")
+    if not os.path.exists(path):  # no parallel environment, or not the job's first node
+        alone = (count_in(environ, "NHOSTS") or 1) == 1
+        return BatchJob("gridengine", environ["JOB_ID"], (), count_in(environ, "NSLOTS") if alone else None)
+    slots = []
+    for where, line in node_file_lines(path, "host file (PE_HOSTFILE)"):
+        name, count, *_ = (*line.split(), "")  # then the queue and the processor range
+        slots.append((checked_host(name, where), whole_number(count, f"{where}, slots")))
+    hosts = merge_slots(slots, "PE_HOSTFILE")
+    return BatchJob("gridengine", environ["JOB_ID"], hosts, hosts[own_position(hosts, environ) or 0].cpus)
