@@ -70,7 +70,10 @@ def _setting(name: str, value: Any) -> Any:
     if not option.repeats:
         return option.parse(_text(value))
     if isinstance(value, dict):  # A variable's 1 or true is meant as it is written.
-        value = [f"{key}={str(item).lower() if isinstance(item, bool) else _text(item)}" for key, item in value.items()]
+        value = [
+            f"{key}={str(item).lower() if isinstance(item, bool) else _text(item)}"
+            for key, item in value.items()
+        ]
     return tuple(option.parse(_text(item)) for item in (value if isinstance(value, list) else [value]))
 
 
@@ -115,7 +118,9 @@ def parse_entries(text: str, path: str) -> list[Entry]:
     source = _Source(path, text)
     version = document.pop("version", VERSION)
     if str(version) != str(VERSION):
-        raise source.error("version", f"version {shown(str(version))} is not {VERSION}; upgrade cpulaunch, or tune again")
+        raise source.error(
+            "version", f"version {shown(str(version))} is not {VERSION}; upgrade cpulaunch, or tune again"
+        )
     tables = document.pop("profile", [])
     for key in document:
         if field_name(key) in (*ENTRY_KEYS, *SETTING_KEYS):

@@ -14,8 +14,8 @@ from cpulaunch.profile.reading import Entry, read_entries
 
 # What a stranger's file may set: nothing that loads a library, starts a program or names a path.
 HARMLESS = frozenset({
-    "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory", "affinity",
-    "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", "channels_last",
+    "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory",
+    "affinity", "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", "channels_last",
     "fused_optimizer", "flush_denormals", "bf16", "ddp",
 })  # fmt: skip
 BUILT_IN = {"allocator": ("auto", "glibc", "system"), "omp": ("auto",)}
@@ -54,7 +54,9 @@ def distrust(path: str) -> str | None:
     status = os.stat(path)
     if status.st_uid != os.geteuid():
         return "belongs to another user; read it, and copy it to make it yours"
-    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)):
+    if status.st_mode & stat.S_IWOTH or (
+        status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
+    ):
         return "may be changed by others; chmod go-w it"
     return None
 

@@ -71,7 +71,13 @@ def _toml_value(name: str, value: Any) -> Any:
 
 
 def with_entry(
-    text: str, path: str, script: str, args: tuple[str, ...], machine: str, settings: Mapping[str, Any], note: str
+    text: str,
+    path: str,
+    script: str,
+    args: tuple[str, ...],
+    machine: str,
+    settings: Mapping[str, Any],
+    note: str,
 ) -> str:
     """The file's text with that entry added, or with its settings replaced."""
     keys = [(entry.script, entry.args, entry.machine) for entry in parse_entries(text, path)]
@@ -97,8 +103,12 @@ def save_entry(
     try:
         with _locked(path):
             text = read_text(path, "profile", MAX_BYTES) if os.path.exists(path) else ""
-            updated = with_entry(text if text.strip() else NEW_FILE, path, script, args, machine, settings, note)
+            updated = with_entry(
+                text if text.strip() else NEW_FILE, path, script, args, machine, settings, note
+            )
             parse_entries(updated, path)  # Never leave a file that would stop the next launch.
             write_atomically(path, updated)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; choose another place with --profile") from None
+        raise UserError(
+            f"cannot write {path}: {error.strerror}; choose another place with --profile"
+        ) from None

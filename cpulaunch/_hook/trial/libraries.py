@@ -63,7 +63,11 @@ def _divert(view: Overlay, call: NativeCall, module: Any) -> None:
             mode = args[call.position + 1] if len(args) > call.position + 1 else kwargs.get("mode")
             flags = MODES.get(mode or "r", UPDATE)
         if len(args) > call.position:
-            args = (*args[: call.position], _place(view, args[call.position], flags), *args[call.position + 1 :])
+            args = (
+                *args[: call.position],
+                _place(view, args[call.position], flags),
+                *args[call.position + 1 :],
+            )
         elif call.keyword in kwargs:
             kwargs[call.keyword] = _place(view, kwargs[call.keyword], flags)
         return real(*args, **kwargs)

@@ -7,6 +7,7 @@ and a borrowed link stands for a real file that was renamed, which spares copyin
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
@@ -65,10 +66,8 @@ def marker_for(name: str) -> str:
 def make_folders(path: str) -> None:
     if not present(path):
         make_folders(os.path.dirname(path))
-        try:
+        with contextlib.suppress(FileExistsError):  # Another rank was quicker.
             mkdir(path)
-        except FileExistsError:  # Another rank was quicker.
-            pass
 
 
 class Overlay:

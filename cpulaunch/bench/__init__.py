@@ -1,0 +1,1 @@
+"""Measuring settings against each other: `compare` and `tune`."""

@@ -1,0 +1,144 @@
+"""One script on this machine, ready to be tried under many settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cpulaunch.bench import observation as seen
+from cpulaunch.bench import precautions
+from cpulaunch.bench.observation import Method, Observation
+from cpulaunch.bench.trial import Command, run_trial
+from cpulaunch.console import say
+from cpulaunch.errors import UserError
+from cpulaunch.launch.job import Job, prepare
+from cpulaunch.launch.target import command_for
+from cpulaunch.model import Target
+from cpulaunch.profile.keys import machine_kind
+from cpulaunch.profile.lookup import profile_path
+from cpulaunch.settings import OPTIONS, Settings, to_flags
+from cpulaunch.settings.walltime import Walltime
+from cpulaunch.settings.watching import Watching
+
+Values = Mapping[str, Any]
+
+# These would write logs and reports, submit jobs, or hide a crash.
+NOT_IN_TRIALS = frozenset(
+    {field.name for area in (Walltime, Watching) for field in dataclasses.fields(area)} - {"force_threads"}
+    | {"log_dir", "max_restarts", "profile", "quiet"}
+)
+
+
+def merged(base: Values, changes: Values) -> dict[str, Any]:
+    values = {**base, **changes}
+    if "env" in values:
+        values["env"] = tuple(dict((*base.get("env", ()), *changes.get("env", ()))).items())
+    return values
+
+
+class Subject:
+    """`base` holds the settings that every launch shares. `None` for settings stands for plain python."""
+
+    def __init__(
+        self,
+        target: Target,
+        base: Values,
+        method: Method,
+        environ: Mapping[str, str],
+        writable: Sequence[str] = (),
+        no_python: bool = False,
+    ) -> None:
+        if target.name == "-" or (target.kind == "script" and not _can_be_read_again(target.name)):
+            raise UserError("trials read the script many times, which a pipe does not allow; name a file")
+        self.target, self.method = target, method
+        self.base = {name: value for name, value in base.items() if name not in NOT_IN_TRIALS}
+        self._target_words = (*(["--no-python"] if no_python else []), *target.words)
+        variables = {option.variable for option in OPTIONS.values()}
+        self._environ = {name: value for name, value in environ.items() if name not in variables}
+        self.job = self.plan({})
+        self.machine = machine_kind(self.job.situation.machine, self.job.situation.grant)
+        self._writable = [os.path.realpath(os.path.expanduser(path)) for path in writable]
+        self._writable += map(os.path.realpath, precautions.shared_caches(environ))
+        self._has_run = False
+
+    def build_on(self, values: Values) -> None:
+        """Add shared settings, which yield to those that are there."""
+        self.base = {
+            name: value for name, value in merged(values, self.base).items() if name not in NOT_IN_TRIALS
+        }
+        self.job = self.plan({})
+
+    def announce(self) -> None:
+        """Say what trials cannot protect, or refuse where harm is certain."""
+        warnings = precautions.check_wrapper(self.target, self.job.environ, self._writable)
+        for text in (precautions.NOTICE, *warnings):
+            say(text)
+
+    def settings(self, values: Values) -> Settings:
+        kept = {name: value for name, value in merged(self.base, values).items() if name not in NOT_IN_TRIALS}
+        return Settings(**kept)
+
+    def plan(self, values: Values) -> Job:
+        job = prepare(self.settings(values), self.target, self._environ)
+        batch = job.situation.batch
+        several_hosts = bool(job.settings.ddp and batch and len(batch.hosts) > 1 and not job.settings.nnodes)
+        if job.settings.spans_nodes or several_hosts or job.plan.mode == "outer":
+            raise UserError(
+                "trials run on one node; start this once, with --nnodes 1, and its result serves all like it"
+            )
+        return job
+
+    def fingerprint(self, values: Values) -> str:
+        """Equal for settings that come to the same launch on this machine."""
+        job = self.plan(values)
+        ranks = [(rank.to_json(), rank.hooks) for rank in job.plan.ranks]
+        return json.dumps([ranks, job.settings.env], sort_keys=True, default=str)
+
+    def command_line(self, values: Values | None) -> str:
+        """For the user to paste."""
+        if values is None:
+            variables = [f"{name}={shlex.quote(value)}" for name, value in self.base.get("env", ())]
+            return " ".join(
+                [*variables, shlex.join(command_for(self.target, self.base.get("python", "python")))]
+            )
+        alone = ["--profile=none"] if profile_path(self.target, None) else []
+        return shlex.join(["cpulaunch", *alone, *to_flags(merged(self.base, values)), *self._target_words])
+
+    def _command(self, values: Values | None) -> Command:
+        if values is None:
+            environ = {**self.job.environ, **dict(self.job.settings.env)}
+            return Command(command_for(self.target, self.job.python), environ, plain=True)
+        job = self.plan(values)
+        flags = dataclasses.replace(job.settings, python=job.python, quiet=True).flags()
+        argv = (sys.executable, "-m", "cpulaunch", *flags, *self._target_words)
+        return Command(argv, job.environ, len(job.plan.ranks))
+
+    def measure(self, values: Values | None, timeout: float) -> Observation:
+        try:
+            command = self._command(values)
+        except UserError as error:
+            return Observation(seen.REFUSED, detail=str(error))
+        before = None if self._has_run else precautions.snapshot(os.getcwd())
+        result = run_trial(command, self.method, timeout, self._writable)
+        self._has_run = True
+        changed = [] if before is None else precautions.changes_since(before, os.getcwd(), self._writable)
+        if changed:
+            names = ", ".join(map(repr, changed[:5])) + (
+                f" and {len(changed) - 5} more" if changed[5:] else ""
+            )
+            say(
+                f"really changed during the first trial: {names}; "
+                "if the script did it, skip that under CPULAUNCH_TRIAL"
+            )
+        if result.status == seen.OK and self.method.measure == "auto":
+            self.method = dataclasses.replace(self.method, measure=result.traits["measure"])
+        return result
+
+
+def _can_be_read_again(path: str) -> bool:
+    return os.path.isfile(path) or os.path.isdir(path)

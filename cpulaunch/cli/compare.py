@@ -1,0 +1,142 @@
+"""cpulaunch compare"""
+
+import os
+import statistics
+from typing import Annotated, Any, Optional
+
+import typer
+
+from cpulaunch.bench import exports, page, terminal
+from cpulaunch.bench.analysis import MOST_ROUNDS, analyse
+from cpulaunch.bench.comparison import new_results, open_results, pending_runs, run_rounds
+from cpulaunch.bench.results import Results, Run, save_results
+from cpulaunch.bench.subject import Subject
+from cpulaunch.bench.variants import Variant, read_variants
+from cpulaunch.cli import trial_options as shared
+from cpulaunch.cli.invocation import Invocation
+from cpulaunch.cli.split import split
+from cpulaunch.console import counted, say
+from cpulaunch.errors import UserError, shown
+
+
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help)
+
+
+def compare(
+    ctx: typer.Context,
+    variant: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="NAME=FLAGS", help="A named variant, like 'half=--threads 14'."),
+    ] = None,
+    vary: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="KEY=A,B", help="An axis of the grid: a setting, or a VARIABLE."),
+    ] = None,
+    rounds: Annotated[
+        Optional[int],
+        typer.Option(
+            metavar="N", min=1, max=MOST_ROUNDS, help="Runs of each variant. Default: enough for a 10% gain."
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="PERCENT", min=0, max=100, help="Differences within this are equivalent.")
+    ] = 3.0,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="A trial that takes longer is hung.")] = "5m",
+    seed: Annotated[Optional[int], typer.Option(metavar="N", help="Fix the order of the runs.")] = None,
+    results: Annotated[Optional[str], _file("Raw results. Default: in cpulaunch-results/.")] = None,
+    resume: Annotated[
+        Optional[bool],
+        typer.Option(
+            "--resume/--fresh", help="Add to this comparison's last results. Default: if unfinished."
+        ),
+    ] = None,
+    json_file: shared.JsonFile = None,
+    csv: Annotated[Optional[str], _file("Write CSV; - for stdout.")] = None,
+    markdown: Annotated[Optional[str], _file("Write Markdown; - for stdout.")] = None,
+    html: Annotated[Optional[str], _file("Write a report with plots.")] = None,
+    measure: shared.Measure = "auto",
+    seconds: shared.Seconds = "2s",
+    warmup: shared.Warmup = 3,
+    metric: shared.Metric = None,
+    lower_is_better: shared.LowerIsBetter = False,
+    writable: shared.Writable = None,
+) -> int:
+    """Measure settings against each other and plain python: `compare --vary threads=14,28 train.py`."""
+    invocation: Invocation = ctx.obj
+    outputs = [
+        ("--json", json_file, exports.to_json),
+        ("--csv", csv, exports.to_csv),
+        ("--markdown", markdown, exports.to_markdown),
+        ("--html", html, page.to_html),
+    ]
+    files = {"--results": results, **{flag: path for flag, path, _ in outputs}}
+    _check_files({flag: path for flag, path in files.items() if path is not None})
+    method = shared.read_method(measure, seconds, warmup, metric, lower_is_better)
+    patience = shared.read_time(timeout, "--timeout")
+    variants = read_variants(variant or [], vary or [], _read_flags)
+    target = invocation.required_target()
+    subject = Subject(target, invocation.chosen(), method, os.environ, writable or [], invocation.no_python)
+    path, stored = open_results(new_results(subject, variants, rounds, seed), results, resume)
+    stored.rounds = rounds or stored.rounds
+    subject.method = stored.method
+    signals = _run(subject, variants, stored, path, patience, invocation.settings().quiet)
+
+    report = analyse(stored, tolerance / 100)
+    for _, output, render in outputs:
+        if output is not None:
+            shared.write_output(output, render(report))
+    if shared.STDOUT not in files.values():
+        terminal.print_report(report, terminal.result_console())
+    say(f"raw results are in {path}")
+    return 128 + signals[0] if signals else 0 if report.baseline else 1
+
+
+def _check_files(files: dict[str, str]) -> None:
+    if files.get("--results") == shared.STDOUT:
+        raise UserError("--results is rewritten after every run; name a file, or use --json -")
+    for flag, path in files.items():
+        shared.check_output(path, flag)
+        sharing = [other for other in files if os.path.abspath(files[other]) == os.path.abspath(path)]
+        if len(sharing) > 1:
+            raise UserError(f"{' and '.join(sharing)} both write to {shown(path)}; give each its own file")
+
+
+def _read_flags(words: list[str]) -> dict[str, Any]:
+    invocation, _ = split(words, {})
+    if invocation.words:
+        raise UserError(
+            f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'"
+        )
+    return invocation.given
+
+
+def _run(
+    subject: Subject, variants: list[Variant], stored: Results, path: str, timeout: float, quiet: bool
+) -> list[int]:
+    """Returns the signals that interrupted it."""
+    settings = dict(variants)
+    left = len(pending_runs(stored))
+    stored.finished = not left
+    if left:
+        subject.announce()
+    save_results(path, stored)
+    for entrant in () if quiet else stored.entrants:
+        if entrant.same_as:
+            say(f"{entrant.name} is the same plan here as {entrant.same_as}, and shares its runs")
+    if stored.runs and not quiet:
+        say(f"resuming {path}: {counted(len(stored.runs), 'run')} done, {left} to go")
+
+    with terminal.ending_like_ctrl_c() as signals, terminal.progress(quiet) as advance:
+
+        def after_run(run: Run, left: int) -> None:
+            stored.method = subject.method
+            save_results(path, stored)
+            usual = statistics.median(other.result.duration for other in stored.runs)
+            text = f"round {run.round + 1}/{stored.rounds}, {run.variant}: {terminal.outcome(run.result)}"
+            advance(text, len(stored.runs) / (len(stored.runs) + left), left * usual)
+
+        run_rounds(stored, lambda name: subject.measure(settings[name], timeout), after_run)
+    stored.method = subject.method
+    save_results(path, stored)
+    return signals
