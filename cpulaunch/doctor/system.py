@@ -1,0 +1,161 @@
+"""Checks of the machine: its CPU, kernel settings, limits, and who else is using it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import time
+
+from cpulaunch import cpulist
+from cpulaunch.console import counted
+from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
+from cpulaunch.model import Situation
+from cpulaunch.probe.root import Root
+from cpulaunch.watch import procfs
+from cpulaunch.watch.frames import ratio
+from cpulaunch.watch.words import percent, size
+
+_ROOMY_BYTES = 1 << 30
+_ENOUGH_FILES = 4096
+_LOAD_SECONDS = 0.5
+
+
+def processor(situation: Situation) -> Check:
+    import cpuinfo
+
+    machine = situation.machine
+    name = cpuinfo.get_cpu_info().get("brand_raw") or machine.model or "unknown CPU"
+    cores = machine.cores_within(situation.grant.cpus)
+    sockets = counted(len({core.socket for core in cores}), "socket")
+    isa = ", ".join(sorted(machine.isa)) or "no known vector extension"
+    share = f"{len(cores)} of {counted(len(machine.cores), 'core')} on {sockets}"
+    return Check("cpu", OK, f"{name} ({isa}); this job may use {share}")
+
+
+def huge_pages(situation: Situation) -> Check:
+    mode, glibc = situation.runtime.huge_pages, situation.runtime.glibc
+    if mode == "never":
+        fix = "ask an administrator for `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled`"
+        return Check(
+            "huge pages", WARN, "transparent huge pages are off, so large tensors cost more page faults", fix
+        )
+    if mode == "madvise" and glibc and glibc < (2, 35):
+        return Check(
+            "huge pages",
+            INFO,
+            "on request only, and glibc before 2.35 cannot ask",
+            "--allocator jemalloc can",
+        )
+    return Check("huge pages", OK, f"transparent huge pages: {mode}")
+
+
+def governor(situation: Situation, root: Root) -> Check:
+    def values(name: str) -> set[str]:
+        paths = (f"/sys/devices/system/cpu/cpu{cpu}/cpufreq/{name}" for cpu in situation.grant.cpus)
+        return {value for path in paths if (value := root.text(path))}
+
+    governors = values("scaling_governor")
+    if not governors:
+        return Check("governor", INFO, "no frequency control is visible, as is usual in a virtual machine")
+    # Under these drivers "powersave" scales with the load; under the others it holds the lowest frequency.
+    scales_itself = values("scaling_driver") & {"intel_pstate", "amd-pstate-epp"}
+    frugal = values("energy_performance_preference") & {"power", "balance_power"}
+    text = ", ".join(sorted(governors)) + (f", preferring {', '.join(sorted(frugal))}" if frugal else "")
+    if frugal or "conservative" in governors or ("powersave" in governors and not scales_itself):
+        fix = "`cpupower frequency-set -g performance` as root; under Slurm, `srun --cpu-freq=performance`"
+        return Check("governor", WARN, f"{text}: the cores run below their speed", fix)
+    return Check("governor", OK, text)
+
+
+def quota(situation: Situation, threads: int) -> Check:
+    grant = situation.grant
+    memory = f"; memory limit {size(grant.memory_limits[0].bytes)}" if grant.memory_limits else ""
+    if grant.cpu_quota is None:
+        return Check("quota", OK, f"no CPU quota{memory}")
+    text = f"the cgroup's quota is {grant.cpu_quota:g} CPUs, for {counted(threads, 'thread')}{memory}"
+    if threads > grant.cpu_quota + 0.01:
+        fix = f"--threads {max(1, int(grant.cpu_quota))}, or raise the container's CPU limit"
+        return Check("quota", WARN, f"{text}; the job will be throttled", fix)
+    return Check("quota", INFO, f"{text}; DataLoader workers spend it too")
+
+
+def shared_memory(folder: str = "/dev/shm") -> Check:
+    fix = "`docker run --shm-size=8g`, or in Kubernetes an emptyDir with `medium: Memory`; else --workers 0"
+    if not os.access(folder, os.W_OK):
+        return Check("/dev/shm", FAIL, "missing or not writable; DataLoader workers cannot pass batches", fix)
+    free = shutil.disk_usage(folder).free
+    if free < _ROOMY_BYTES:
+        return Check(
+            "/dev/shm", WARN, f"only {size(free)} free; workers die of a bus error when it fills", fix
+        )
+    return Check("/dev/shm", OK, f"{size(free)} free")
+
+
+def temp_dir(situation: Situation) -> Check:
+    unfit, local = situation.runtime.network_tmp, situation.runtime.local_tmp
+    fix = "set TMPDIR to a short path on a local disk"
+    if unfit:
+        text = f"{unfit} is on the network or too long for sockets"
+        return (
+            Check("temp dir", INFO, f"{text}; a launch uses {local}")
+            if local
+            else Check("temp dir", WARN, text, fix)
+        )
+    try:
+        folder = tempfile.gettempdir()
+    except FileNotFoundError:
+        return Check("temp dir", FAIL, "no temp dir can be written", fix)
+    named = situation.environ.get("TMPDIR")
+    if named and os.path.abspath(named) != folder:
+        return Check("temp dir", WARN, f"TMPDIR={named} cannot be written, so Python uses {folder}", fix)
+    free = shutil.disk_usage(folder).free
+    if free < _ROOMY_BYTES:
+        return Check("temp dir", WARN, f"{folder} has only {size(free)} free", fix)
+    return Check("temp dir", OK, f"{folder}, {size(free)} free")
+
+
+def open_files() -> Check:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= _ENOUGH_FILES:
+        return Check("open files", OK, f"limit {'none' if soft == resource.RLIM_INFINITY else soft}")
+    if hard == resource.RLIM_INFINITY or hard >= _ENOUGH_FILES:
+        fix = f"`ulimit -n {65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)}` before the launch"
+    else:
+        fix = "torch.multiprocessing.set_sharing_strategy('file_system') in the script, or fewer --workers"
+    return Check("open files", WARN, f"limit {soft}; each tensor from a DataLoader worker holds one", fix)
+
+
+def measure_load() -> dict[int, float]:
+    before = procfs.cpu_times()
+    time.sleep(_LOAD_SECONDS)
+    after = procfs.cpu_times()
+    return {
+        cpu: ratio(after[cpu].busy - then.busy, after[cpu].total - then.total)
+        for cpu, then in before.items()
+        if cpu in after
+    }
+
+
+def other_load(situation: Situation, load: dict[int, float]) -> Check:
+    """A busy hyperthread sibling counts, whoever it was granted to: it takes the core's vector units."""
+    granted = situation.grant.cpus
+    cores = [core for core in situation.machine.cores if not granted.isdisjoint(core.cpus)]
+    busy = [core for core in cores if sum(load.get(cpu, 0) for cpu in core.cpus) > 0.3]
+    if not busy:
+        return Check("other load", OK, f"the {counted(len(cores), 'granted core')} are idle")
+    busy_cpus = {cpu for core in busy for cpu in core.cpus}
+    mean = sum(load.get(cpu, 0) for cpu in busy_cpus) / len(busy_cpus)
+    text = (
+        f"other programs use {len(busy)} of {counted(len(cores), 'core')} (CPUs "
+        f"{cpulist.render(busy_cpus)}, {percent(mean)})"
+    )
+    free = cpulist.render(granted - busy_cpus)
+    return Check(
+        "other load",
+        WARN,
+        text,
+        f"--cpus {free}" if free else "wait, or ask the scheduler for cores of your own",
+    )

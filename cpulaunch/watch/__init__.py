@@ -1,0 +1,1 @@
+"""Watching a live job: sampling, diagnoses, the live view and reports."""

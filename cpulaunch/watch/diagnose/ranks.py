@@ -1,0 +1,57 @@
+"""One DDP rank that the others wait for."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from cpulaunch.console import counted
+from cpulaunch.watch.diagnose.case import Finding, RankCase
+from cpulaunch.watch.frames import ratio
+from cpulaunch.watch.words import percent
+
+
+def _in_one_world(case: RankCase) -> bool:
+    if case.view.loop:
+        return case.view.loop.distributed
+    return case.view.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _data_seconds(case: RankCase) -> float:
+    """Waiting for data, less the part that the main thread spent making batches itself."""
+    return case.use.wait_seconds if case.workers else case.use.fetch_blocked_seconds
+
+
+def _own_seconds(case: RankCase) -> float:
+    """Time on the rank's own work. It sleeps through the rest, waiting for the other ranks' gradients."""
+    return case.use.main_run + _data_seconds(case)
+
+
+def straggler(cases: list[RankCase]) -> Finding | None:
+    cases = [case for case in cases if _in_one_world(case)]
+    if len(cases) < 2:
+        return None
+    slow = max(cases, key=_own_seconds)
+    others = [case for case in cases if case is not slow]
+    excess = ratio(_own_seconds(slow), median(map(_own_seconds, others)))
+    asleep = median(1 - ratio(_own_seconds(case) + case.use.main_queued, case.seconds) for case in others)
+    if excess < 1.5 or asleep < 0.2:
+        return None
+    rank = slow.view.rank
+    evidence = [
+        f"rank {rank} needs {excess:.1f} times as long for its own part of a step as the others",
+        f"they sleep {percent(asleep)} of the time",
+    ]
+    if _data_seconds(slow) - median(map(_data_seconds, others)) > _own_seconds(slow) / 4:
+        evidence.append(f"rank {rank} waits for data {percent(slow.use.wait_share)} of the time")
+        advice = "Its share of the data is slower to load. Give every rank enough workers for that."
+        flags = f"--workers {min(32, max(slow.workers_needed, slow.workers + 1))}"
+    elif slow.threads < (threads := max(case.threads for case in others)):
+        evidence.append(f"rank {rank} has {counted(slow.threads, 'thread')}, the others {threads}")
+        advice, flags = "Give all ranks the same number of threads.", f"--threads {threads} --force-threads"
+    else:
+        advice = (
+            "It has more to compute: longer samples, or logging and validation that only it does. Even that "
+            "out, or use fewer and wider ranks, whose cores all help (the global batch shrinks)."
+        )
+        flags = f"--ddp {len(cases) // 2}"
+    return Finding("straggler", f"Rank {rank} holds the others up", tuple(evidence), advice, flags, (rank,))

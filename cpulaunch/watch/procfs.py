@@ -1,0 +1,160 @@
+"""What /proc says about processes, threads and CPUs. Whatever has just ended reads as nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from typing import NamedTuple
+
+_TICKS = os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 100
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
+
+
+class Thread(NamedTuple):
+    tid: int
+    name: str
+    state: str
+    cpu: int
+    mask: frozenset[int]
+    run: float
+    queued: float
+    user: float
+    system: float
+    minor_faults: int
+    major_faults: int
+    rss_bytes: int
+
+
+class CpuTime(NamedTuple):
+    busy: float
+    total: float
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def available() -> bool:
+    return bool(read("/proc/self/stat")) and hasattr(os, "sched_getaffinity")
+
+
+def _thread_ids(pid: int) -> list[int]:
+    try:
+        return sorted(int(name) for name in os.listdir(f"/proc/{pid}/task"))
+    except OSError:
+        return []
+
+
+def split_stat(text: str) -> tuple[str, list[str]]:
+    """The name, which may hold spaces and brackets, and the fields from the state on."""
+    head, _, tail = text.rpartition(")")
+    return head.partition("(")[2], tail.split()
+
+
+def birth(pid: int) -> str | None:
+    """Tells a running process from a later one with its id. None once it has ended."""
+    _, fields = split_stat(read(f"/proc/{pid}/stat"))
+    return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None
+
+
+def threads(pid: int) -> list[Thread]:
+    """The process's threads, the main one first."""
+    found = [thread for tid in _thread_ids(pid) if (thread := _thread(pid, tid))]
+    return sorted(found, key=lambda thread: thread.tid != pid)
+
+
+def _thread(pid: int, tid: int) -> Thread | None:
+    folder = f"/proc/{pid}/task/{tid}"
+    name, fields = split_stat(read(f"{folder}/stat"))
+    if len(fields) < 37 or fields[0] in "ZX":
+        return None
+    try:
+        mask = frozenset(os.sched_getaffinity(tid))
+    except OSError:
+        return None
+    user, system = int(fields[11]) / _TICKS, int(fields[12]) / _TICKS
+    scheduler = [int(number) / 1e9 for number in read(f"{folder}/schedstat").split()]
+    # Kernels built without scheduler statistics give no file, or zeros.
+    run, queued = scheduler[:2] if any(scheduler) else (user + system, 0.0)
+    return Thread(
+        tid=tid,
+        name=name,
+        state=fields[0],
+        cpu=int(fields[36]),
+        mask=mask,
+        run=run,
+        queued=queued,
+        user=user,
+        system=system,
+        minor_faults=int(fields[7]),
+        major_faults=int(fields[9]),
+        rss_bytes=int(fields[21]) * PAGE_BYTES,
+    )
+
+
+def family(pid: int) -> list[int]:
+    """The process and its descendants, parents first."""
+    if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+        return _family_by_scan(pid)
+    found = [pid]
+    for parent in found:
+        for tid in _thread_ids(parent):
+            found += [int(child) for child in read(f"/proc/{parent}/task/{tid}/children").split()]
+    return list(dict.fromkeys(found))
+
+
+def _family_by_scan(pid: int) -> list[int]:
+    import psutil
+
+    try:
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    except psutil.Error:
+        return []
+
+
+def environ(pid: int) -> dict[str, str]:
+    """The variables that the process started with; none for another user's process."""
+    pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0") if entry)
+    return {name: value for name, _, value in pairs}
+
+
+def command(pid: int) -> list[str]:
+    return read(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+
+
+def disk_read_bytes(pid: int) -> int:
+    """What the main thread read from storage. The process's own file would add its ended children."""
+    match = re.search(r"^read_bytes: (\d+)", read(f"/proc/{pid}/task/{pid}/io"), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+def cpu_times() -> dict[int, CpuTime]:
+    times = {}
+    for cpu, numbers in re.findall(r"^cpu(\d+) (.*)", read("/proc/stat"), re.MULTILINE):
+        user, nice, system, idle, iowait, irq, softirq, steal = (int(n) / _TICKS for n in numbers.split()[:8])
+        busy = user + nice + system + irq + softirq + steal
+        times[int(cpu)] = CpuTime(busy, busy + idle + iowait)
+    return times
+
+
+def private_bytes_by_node(numa_maps: str) -> dict[int, int]:
+    """Where a process's own memory lies. Files and libraries are left out: no flag moves them."""
+    by_node: Counter[int] = Counter()
+    for line in numa_maps.splitlines():
+        if " anon=" in line and " file=" not in line:
+            size = re.search(r" kernelpagesize_kB=(\d+)", line)
+            page_bytes = int(size[1]) * 1024 if size else PAGE_BYTES
+            for node, pages in re.findall(r" N(\d+)=(\d+)", line):
+                by_node[int(node)] += int(pages) * page_bytes
+    return dict(by_node)
+
+
+def process_of(tid: int) -> int:
+    """htop lists threads too, and their ids look like any other."""
+    match = re.search(r"^Tgid:\s*(\d+)", read(f"/proc/{tid}/status"), re.MULTILINE)
+    return int(match[1]) if match else tid

@@ -1,0 +1,218 @@
+"""Takes one look at a job: every thread from /proc, joined with the hook's counters where there are any."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cpulaunch._hook.telemetry.layout import local_rank
+from cpulaunch.watch import procfs
+from cpulaunch.watch.counters import CounterFolder, Reading
+from cpulaunch.watch.frames import Frame, RankView, Tally, ThreadView, WorkerView, ratio
+from cpulaunch.watch.procfs import Thread
+from cpulaunch.watch.scene import Scene
+
+_WORKER_NAME = "pt_data_worker"  # older torch leaves its workers unnamed
+_KEPT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "WORLD_SIZE")
+_DEMAND_MEMORY_SECONDS = 3.0
+# Reading numa_maps walks the page tables under the job's lock, so it gets one part in this many of the time.
+_NUMA_MAPS_BUDGET = 500
+
+
+class Sample(NamedTuple):
+    frame: Frame
+    views: dict[int, RankView]
+
+
+@dataclass
+class _Process:
+    pid: int
+    threads: list[Thread]
+    environ: dict[str, str]
+    reading: Reading | None
+    rank: int | None
+    disk_read_bytes: int
+    gains: list[Thread] = field(default_factory=list)  # the threads, with counts since the last look
+
+    @property
+    def is_worker(self) -> bool:
+        if self.reading and self.reading["worker_id"] >= 0:
+            return True
+        return self.threads[0].name == _WORKER_NAME
+
+    @property
+    def importance(self) -> tuple[float, float]:
+        return (self.reading["steps"] if self.reading else 0, sum(thread.run for thread in self.threads))
+
+    def gained(self, name: str) -> float:
+        return float(sum(getattr(thread, name) for thread in self.gains))
+
+
+def _since(now: Thread, before: Thread | None) -> Thread:
+    if before is None or before.run > now.run:  # the id has passed to a new thread
+        return now
+    names = ("run", "queued", "user", "system", "minor_faults", "major_faults")
+    return now._replace(**{name: getattr(now, name) - getattr(before, name) for name in names})
+
+
+def _worker_state(process: _Process, seconds: float) -> str:
+    """busy, idle or disk. Reads from a network sleep like an idle worker; only the hook tells them apart."""
+    main = process.threads[0]
+    wanting = ratio(process.gained("run") + process.gained("queued"), seconds)
+    if wanting >= 0.5:
+        return "busy"
+    if main.state == "D" or (main.state == "S" and process.reading and process.reading["fetching"]):
+        return "disk"
+    return "busy" if main.state == "R" else "idle"
+
+
+class Sampler:
+    def __init__(self, pid: int, scene: Scene, counters: CounterFolder | None = None) -> None:
+        self._pid = pid
+        self._scene = scene
+        self._counters = counters
+        self._threads: dict[int, Thread] = {}
+        self._demand: dict[int, float] = {}
+        self._disk_bytes: dict[int, int] = {}
+        self._memory: dict[int, tuple[float, dict[int, int]]] = {}  # pid: when it is due again, bytes by node
+        self._cpu_times = procfs.cpu_times()
+        self._throttling = self._read_throttling()
+        self._started = self._last = time.monotonic()
+        if scene.from_outside:
+            self.sample()  # what the job did before now is not ours to count
+            self._demand.clear()
+            self._started = self._last
+
+    def sample(self) -> Sample:
+        now = time.monotonic()
+        frame = Frame(self._last - self._started, now - self._last)
+        self._last = now
+        frame.ranks, readings = self._counters.collect() if self._counters else ({}, {})
+        processes = self._look_at_processes(readings)
+        self._update_demand(processes, frame.seconds)
+        views = {}
+        for rank, members in _by_rank(processes).items():
+            trainer = max((p for p in members if not p.is_worker), key=lambda p: p.importance, default=None)
+            if trainer:
+                views[rank] = self._view(rank, trainer, members, frame.seconds)
+                use = _tally(trainer, members, views[rank], frame.seconds)
+                frame.ranks[rank] = frame.ranks.get(rank, Tally()) + use
+        trainers = {view.pid for view in views.values()}
+        self._memory = {pid: entry for pid, entry in self._memory.items() if pid in trainers}
+        self._add_machine_counts(frame)
+        return Sample(frame, views)
+
+    def _look_at_processes(self, readings: dict[int, Reading]) -> list[_Process]:
+        processes = []
+        disk_bytes = {}
+        for pid in procfs.family(self._pid):
+            threads = procfs.threads(pid)
+            if not threads:
+                continue
+            environ, reading = procfs.environ(pid), readings.get(pid)
+            # A script that spawns its own ranks sets their variables later than /proc shows.
+            rank = int(reading["rank"]) if reading and reading["rank"] >= 0 else local_rank(environ)
+            disk_bytes[pid] = procfs.disk_read_bytes(pid)
+            read = max(0, disk_bytes[pid] - self._disk_bytes.get(pid, 0))
+            gains = [_since(thread, self._threads.get(thread.tid)) for thread in threads]
+            processes.append(_Process(pid, threads, environ, reading, rank, read, gains))
+        self._threads = {thread.tid: thread for process in processes for thread in process.threads}
+        self._disk_bytes = disk_bytes
+        return processes
+
+    def _update_demand(self, processes: list[_Process], seconds: float) -> None:
+        weight = 1 - math.exp(-seconds / _DEMAND_MEMORY_SECONDS)
+        demand = {}
+        for process in processes:
+            for gain in process.gains:
+                now = min(1.0, ratio(gain.run + gain.queued, seconds))
+                before = self._demand.get(gain.tid, now)
+                demand[gain.tid] = before + weight * (now - before)
+        self._demand = demand
+
+    def _view(self, rank: int, trainer: _Process, members: list[_Process], seconds: float) -> RankView:
+        threads = (
+            ThreadView(t.tid, t.name, t.cpu, t.mask, min(1.0, ratio(t.run, seconds)), self._demand[t.tid])
+            for t in trainer.gains
+        )
+        workers = (
+            WorkerView(
+                p.pid,
+                _worker_state(p, seconds),
+                p.threads[0].cpu,
+                p.threads[0].mask,
+                ratio(p.gained("run"), seconds),
+            )
+            for p in members
+            if p.is_worker
+        )
+        return RankView(
+            rank=rank,
+            pid=trainer.pid,
+            threads=tuple(threads),
+            workers=tuple(workers),
+            rss_bytes=trainer.threads[0].rss_bytes,
+            bytes_by_node=self._bytes_by_node(trainer.pid),
+            loop=trainer.reading.loop() if trainer.reading else None,
+            environ={name: trainer.environ[name] for name in _KEPT_VARIABLES if name in trainer.environ},
+        )
+
+    def _bytes_by_node(self, pid: int) -> dict[int, int]:
+        if len(self._scene.machine.nodes) < 2:
+            return {}
+        due, by_node = self._memory.get(pid, (0.0, {}))
+        if time.monotonic() >= due:
+            started = time.thread_time()
+            by_node = procfs.private_bytes_by_node(procfs.read(f"/proc/{pid}/numa_maps"))
+            cost = time.thread_time() - started
+            self._memory[pid] = (time.monotonic() + cost * _NUMA_MAPS_BUDGET, by_node)
+        return by_node
+
+    def _add_machine_counts(self, frame: Frame) -> None:
+        before, self._cpu_times = self._cpu_times, procfs.cpu_times()
+        for cpu, now in self._cpu_times.items():
+            then = before.get(cpu, now)
+            frame.cpu_busy[cpu] = frame.seconds * ratio(now.busy - then.busy, now.total - then.total)
+        earlier, self._throttling = self._throttling, self._read_throttling()
+        frame.quota_periods, frame.throttled_periods = (
+            max(0, a - b) for a, b in zip(self._throttling, earlier)
+        )
+
+    def _read_throttling(self) -> tuple[int, int]:
+        path = self._scene.cpu_stat_path
+        counts = dict(re.findall(r"^(\w+) (\d+)$", procfs.read(path) if path else "", re.MULTILINE))
+        return int(counts.get("nr_periods", 0)), int(counts.get("nr_throttled", 0))
+
+
+def _by_rank(processes: list[_Process]) -> dict[int, list[_Process]]:
+    """Where there are numbered ranks, the processes without a number are their launchers."""
+    numbered = any(process.rank is not None for process in processes)
+    ranks: dict[int, list[_Process]] = {}
+    for process in processes:
+        if process.rank is not None or not numbered:
+            ranks.setdefault(process.rank or 0, []).append(process)
+    return dict(sorted(ranks.items()))
+
+
+def _tally(trainer: _Process, members: list[_Process], view: RankView, seconds: float) -> Tally:
+    workers = [process for process in members if process.is_worker]
+    others = [process for process in members if not process.is_worker and process is not trainer]
+    return Tally(
+        main_run=trainer.gains[0].run,
+        main_queued=trainer.gains[0].queued,
+        trainer_run=trainer.gained("run"),
+        trainer_queued=trainer.gained("queued"),
+        trainer_user=trainer.gained("user"),
+        trainer_system=trainer.gained("system"),
+        minor_faults=trainer.gained("minor_faults"),
+        worker_run=sum(process.gained("run") for process in workers),
+        worker_queued=sum(process.gained("queued") for process in workers),
+        worker_seconds=seconds * len(workers),
+        worker_disk_seconds=seconds * sum(worker.state == "disk" for worker in view.workers),
+        other_run=sum(process.gained("run") for process in others),
+        other_queued=sum(process.gained("queued") for process in others),
+        disk_read_bytes=sum(process.disk_read_bytes for process in members),
+    )

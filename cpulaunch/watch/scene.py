@@ -1,0 +1,64 @@
+"""What a job is held against: the machine, its plan if it has one, and its quota."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from cpulaunch.model import Machine, Share
+from cpulaunch.watch.frames import RankView
+
+
+@dataclass(frozen=True)
+class Scene:
+    command: str
+    machine: Machine
+    shares: Mapping[int, Share] = field(
+        default_factory=dict
+    )  # by local rank; none for a job seen from outside
+    allocator: str = "system"
+    cpu_quota: float | None = None
+    cpu_stat_path: str | None = None  # of the cgroup that holds the quota
+    granted_cpus: int | None = None  # what the scheduler allows on this node, where the mask does not say
+
+    @property
+    def from_outside(self) -> bool:
+        return not self.shares
+
+    def share(self, rank: int) -> Share | None:
+        """The ranks that one planned process starts by itself, as torchrun does, all have its share."""
+        return next(iter(self.shares.values())) if len(self.shares) == 1 else self.shares.get(rank)
+
+    def cpus_of(self, view: RankView) -> frozenset[int]:
+        share = self.share(view.rank)
+        return frozenset(share.cpus) if share else view.reach
+
+    def job_cpus(self, views: Iterable[RankView]) -> frozenset[int]:
+        if self.shares:
+            return frozenset(cpu for share in self.shares.values() for cpu in share.cpus)
+        return frozenset(cpu for view in views for cpu in view.reach)
+
+    def nodes_of(self, view: RankView) -> frozenset[int]:
+        """The NUMA nodes whose memory is local to the rank. CPUs without memory use the nearest."""
+        cpus = self.cpus_of(view)
+        with_memory = [node.id for node in self.machine.nodes if node.has_memory]
+        local = set()
+        for node in self.machine.nodes:
+            if node.cpus & cpus and node.has_memory:
+                local.add(node.id)
+            elif node.cpus & cpus and with_memory:
+                distances = {other: node.distances.get(other, 0) for other in with_memory}
+                local |= {other for other, far in distances.items() if far == min(distances.values())}
+        return frozenset(local)
+
+    def remote_bytes(self, view: RankView) -> int:
+        local = self.nodes_of(view)
+        return sum(size for node, size in view.bytes_by_node.items() if node not in local)
+
+    def strays(self, view: RankView) -> int:
+        """How many working threads and workers last ran where the plan does not put them."""
+        share = self.share(view.rank)
+        if share is None:
+            return 0
+        places = [thread.cpu for thread in view.active_threads] + [worker.cpu for worker in view.workers]
+        return sum(cpu not in share.cpus for cpu in places)

@@ -1,0 +1,51 @@
+"""The counters inside a real torch job."""
+
+import json
+
+from tests.running import needs_two_cpus, wait_until
+
+JOB = """
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for _ in range(11):
+        optimizer.step()
+    seen = [int(x) for x in DataLoader(Stream(), num_workers=1)]
+    threads_in_worker = next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: torch.get_num_threads())))
+
+    # Break the hook from within, and take its folder away.
+    import shutil
+    from _cpulaunch_hook.telemetry import fetches, steps
+    report("looped")
+    wait_for("counted")
+    shutil.rmtree(json.loads(os.environ["CPULAUNCH_HOOK_TELEMETRY"])["folder"])
+    steps.StepClock._record = fetches.FetchClock.stop = None
+    seen += [int(x) for x in DataLoader(range(3), num_workers=1)]
+    optimizer.step()
+    print(json.dumps([seen, torch.get_num_threads(), threads_in_worker]))
+"""
+
+
+@needs_two_cpus
+def test_steps_are_counted_threads_are_forced_and_a_broken_hook_is_harmless(launch, tmp_path):
+    flags = ("--watch", "--watch-interval", "50ms", "--watch-log-every", "50ms", "--report", "r.json")
+    run = launch(*flags, "--threads", 2, "--force-threads", "job.py", script=JOB)
+    run.value("looped")
+    lines = (tmp_path / ".err0").read_text().count("\n")
+    wait_until(lambda: (tmp_path / ".err0").read_text().count("\n") > lines + 1, "another look")
+    run.touch("counted")
+
+    assert run.json() == [[0, 1, 2, 3, 4, 0, 1, 2], 2, 1]
+    # 11 optimizer steps and 6 batches; the first only starts the clock.
+    assert json.loads((tmp_path / "r.json").read_text())["steps"] == 16
+    assert run.err.count("keeping 2 threads, where the script asks for 1") == 1
+    assert run.err.count("count_batch failed and is switched off") == 1
+    assert "Traceback" not in run.err
