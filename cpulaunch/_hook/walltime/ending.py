@@ -1,0 +1,127 @@
+"""Ends a script that has no handler for a signal, at a moment when no checkpoint is half written."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from ..safety import say
+from . import saves
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+POLL_SECONDS = 0.05
+# Without a backward pass to end at, wait for a calm spell: one checkpoint may be several files.
+CALM_SECONDS = 2.0
+CALM_AFTER_SAVE_SECONDS = 5.0
+
+
+class SafeEnding:
+    """Costs nothing until `request`."""
+
+    def __init__(self, patience: float) -> None:
+        self.signal: int | None = None
+        self.saved_at = -CALM_AFTER_SAVE_SECONDS
+        self._patience = patience
+        self._requested_at = self._not_before = self._longest_pause = 0.0
+        self._postponed = 0
+        self._saved_paths: set[str] = set()
+        self._lock = threading.RLock()  # no save may begin between the last look and the exit
+
+    def wait(self, seconds: float) -> None:
+        self._not_before = max(self._not_before, time.monotonic() + seconds)
+
+    def stop_waiting(self) -> None:
+        self._not_before = 0.0
+
+    def forget(self) -> None:
+        """In a forked child, which the signal was not meant for."""
+        self.signal = None
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def postponed(self) -> Iterator[None]:
+        self._postponed += 1
+        try:
+            yield
+        finally:
+            self._postponed -= 1
+
+    def request(self, number: int) -> None:
+        if self.signal is not None:
+            return
+        self.signal, self._requested_at = number, time.monotonic()
+        sys.addaudithook(self._audit)
+        self._end_at_backward()
+        # At interpreter shutdown no thread starts, and none is needed.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=self._end_when_calm, name="cpulaunch-ending", daemon=True).start()
+
+    def before_save(self, path: str) -> None:
+        if self.signal is None:
+            return
+        with self._lock:
+            # For a script that saves too often for a calm spell. Once its files repeat, all its pauses
+            # have been seen, and the long ones lie between checkpoints.
+            pause = time.monotonic() - self.saved_at if self._saved_paths else 0
+            self._longest_pause = max(self._longest_pause, pause)
+            if (path in self._saved_paths or self._overdue()) and pause >= self._longest_pause / 2:
+                self.end_if_safe(asking=threading.get_ident())
+            self._saved_paths.add(path)
+            self.saved_at = time.monotonic()
+
+    def end_if_safe(self, asking: int | None = None) -> None:
+        """`asking` is a thread that is about to save, and has not begun."""
+        with self._lock:
+            if self.signal is None or self._postponed or time.monotonic() < self._not_before:
+                return
+            if self._is_saving(asking):
+                return
+            say(f"ending the script between saves, on {signal.Signals(self.signal).name}")
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os._exit(128 + self.signal)
+
+    def _overdue(self) -> bool:
+        return time.monotonic() > self._requested_at + self._patience
+
+    def _is_saving(self, asking: int | None = None) -> bool:
+        # An open file is only a hint: it may be a cache that the script never closes.
+        return saves.in_save_function(asking) or (not self._overdue() and saves.has_unfinished_file())
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(args[0], int):
+            path = os.fsdecode(args[0])
+            if saves.may_be_checkpoint(path, args[2]) and not saves.is_draft(path):
+                self.before_save(path)
+
+    def _end_at_backward(self) -> None:
+        # Here a rank has saved all that belongs to the last step, and no other can finish the next.
+        autograd: Any = sys.modules.get("torch.autograd")
+        original = getattr(autograd, "backward", None)
+        if original is None:
+            return
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            self.end_if_safe()
+            return original(*args, **kwargs)
+
+        autograd.backward = backward
+
+    def _end_when_calm(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            with self._lock:
+                now = time.monotonic()
+                if self._is_saving():
+                    self.saved_at = now
+                elif now > max(self._requested_at + CALM_SECONDS, self.saved_at + CALM_AFTER_SAVE_SECONDS):
+                    self.end_if_safe()

@@ -1,0 +1,124 @@
+"""Stands between stop signals and the script, which still sees its own handlers through `signal`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from .ending import SafeEnding
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# The scheduler and the launcher may both send a signal. The script's handler runs once.
+REPEAT_SECONDS = 2.0
+# After the scheduler's own TERM, the launcher needs a moment to tell preemption from a cancel.
+WARNING_MAY_FOLLOW_SECONDS = 5.0
+
+
+class Gate:
+    def __init__(self, warning: int, stop_signals: list[int], time_to_save: float) -> None:
+        self.warning = warning
+        self.stop_requested = False
+        self.ending = SafeEnding(time_to_save)
+        self._stop_signals = stop_signals
+        self._time_to_save = time_to_save
+        self._set_handler, self._get_handler = signal.signal, signal.getsignal
+        self._handlers: dict[int, Any] = {}  # the script's
+        self._arrived_at: dict[int, float] = {}
+        self._running: set[int] = set()
+        self._held: list[int] = []
+        self._open_saves = 0
+
+    def close(self) -> None:
+        for number in {*self._stop_signals, signal.SIGINT}:
+            self._handlers[number] = self._get_handler(number)
+            if self._handlers[number] not in (None, signal.SIG_IGN):
+                self._set_handler(number, self._arrive)
+        signal.signal, signal.getsignal = self._signal, self._getsignal  # type: ignore[assignment]
+        os.register_at_fork(after_in_child=self._reopen)
+
+    def _reopen(self) -> None:
+        handlers, self._handlers, self._held = self._handlers, {}, []
+        for number, handler in handlers.items():
+            if handler is not None:
+                self._set_handler(number, handler)
+        self.ending.forget()
+
+    def _signal(self, signalnum: int, handler: Any) -> Any:
+        if signalnum not in self._handlers or not (callable(handler) or handler == signal.SIG_DFL):
+            replaced = self._set_handler(signalnum, handler)
+        else:
+            replaced = self._set_handler(signalnum, self._arrive)
+        if signalnum in self._handlers:
+            replaced, self._handlers[signalnum] = self._handlers[signalnum], handler
+        return replaced
+
+    def _getsignal(self, signalnum: int) -> Any:
+        return self._handlers[signalnum] if signalnum in self._handlers else self._get_handler(signalnum)
+
+    def end_after_handler(self) -> None:
+        """The script's handler has saved, and would now train on until the scheduler kills it."""
+        self.ending.stop_waiting()
+        self.ending.request(self.warning)
+
+    @contextlib.contextmanager
+    def saving(self, path: str | None) -> Iterator[None]:
+        """Holds back the script's handlers, which would exit or save again in the middle of this save."""
+        if path is not None:
+            self.ending.before_save(path)
+        here = threading.current_thread() is threading.main_thread()
+        self._open_saves += here
+        try:
+            yield
+        finally:
+            self.ending.saved_at = time.monotonic()
+            self._open_saves -= here
+            while here and self._held and not self._open_saves:
+                self._run_handler(self._held.pop(0), sys._getframe())
+
+    def _arrive(self, number: int, frame: Any) -> None:
+        now = time.monotonic()
+        first = not self.stop_requested and number in self._stop_signals
+        self.stop_requested |= first
+        # The import tells of a should_stop() that the script may not have reached yet.
+        if first and "cpulaunch" in sys.modules:
+            self.ending.wait(self._time_to_save)
+        if not callable(self._handlers.get(number)):
+            self._arrive_unhandled(number)
+        elif now >= self._arrived_at.get(number, -REPEAT_SECONDS) + REPEAT_SECONDS:
+            self._arrived_at[number] = now
+            if self._open_saves:
+                self._held += [] if number in self._held else [number]
+            elif number not in self._running:
+                self._run_handler(number, frame)
+
+    def _arrive_unhandled(self, number: int) -> None:
+        if number in self._running:
+            # The handler has put back the default and signalled itself, in order to die.
+            self.ending.request(number)
+            self.ending.stop_waiting()
+            return
+        if callable(self._handlers.get(self.warning)):
+            self.ending.wait(WARNING_MAY_FOLLOW_SECONDS)
+        self.ending.request(number)
+
+    def _run_handler(self, number: int, frame: Any) -> None:
+        handler = self._handlers[number]
+        if not callable(handler):
+            return
+        self.ending.wait(self._time_to_save)
+        self._running.add(number)
+        try:
+            with self.ending.postponed():
+                handler(number, frame)
+        finally:
+            self._running.discard(number)
+        if self.ending.signal == number and not callable(self._handlers[number]):
+            self.ending.end_if_safe()

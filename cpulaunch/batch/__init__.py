@@ -1,0 +1,1 @@
+"""Job scripts, and jobs that outlive their walltime."""

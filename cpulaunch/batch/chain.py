@@ -1,0 +1,101 @@
+"""What one run of a job leaves for the next, in a folder that all its nodes see."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from cpulaunch.batch.schedulers.base import RESTART_COUNT, Scheduler
+from cpulaunch.errors import UserError
+from cpulaunch.textfile import read_text
+
+VERSION = 1
+_KEEP_SECONDS = 90 * 86400
+_OWN_FILE = re.compile(r"job-.*\.(json|new|done|rank\d+)")
+
+
+class Link(NamedTuple):
+    restarts: int = 0
+    script: str = ""
+    ranks: int = 0  # DDP ranks on the first node
+
+
+def _folder(environ: Mapping[str, str]) -> Path:
+    state = environ.get("XDG_STATE_HOME") or os.path.join(
+        environ.get("HOME") or Path.home(), ".local", "state"
+    )
+    # Some sites mount homes read-only on compute nodes.
+    choices = (Path(state, "cpulaunch", "jobs").absolute(), Path(".cpulaunch-jobs").absolute())
+    for folder in choices:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    raise UserError(f"--requeue cannot write to {choices[0]}; set XDG_STATE_HOME to a shared folder of yours")
+
+
+class Chain:
+    def __init__(self, scheduler: Scheduler, environ: Mapping[str, str]) -> None:
+        self._scheduler = scheduler
+        self._folder = _folder(environ)
+        known = scheduler.restarts()
+        # In a job's first run, a file with its id is that of an older job.
+        self.previous = Link() if known == 0 else self._read()
+        passed = environ.get(RESTART_COUNT, "").strip()
+        self.restarts = max(self.previous.restarts, known or 0, int(passed) if passed.isdecimal() else 0)
+        self.done_file = self._path(scheduler.id, f"{self.restarts}.done")
+
+    def _path(self, job_id: str, ending: str) -> Path:
+        cluster = zlib.crc32(os.fsencode(self._scheduler.title + self._scheduler.cluster))
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", job_id)[:100]
+        return self._folder / f"job-{name}-{cluster:08x}.{ending}"
+
+    def _read(self) -> Link:
+        path = self._path(self._scheduler.id, "json")
+        if not path.exists():
+            return Link()
+        try:
+            saved = json.loads(read_text(path, "record of restarts"))
+            if saved["version"] == VERSION:
+                return Link(int(saved["restarts"]), str(saved["script"]), int(saved["ranks"]))
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise UserError(f"{path} is damaged or from another version; delete it to count restarts anew")
+
+    def leave(self, job_id: str, link: Link) -> None:
+        """Raises OSError."""
+        draft = self._path(job_id, "new")
+        draft.write_text(json.dumps({"version": VERSION, **link._asdict()}))
+        draft.replace(self._path(job_id, "json"))
+
+    def is_done(self) -> bool:
+        # A listing, since NFS caches that a name is missing.
+        return self.done_file.name in self._names()
+
+    def presence(self, rank: int) -> Path:
+        """Exists while that rank runs, where each has a cpulaunch of its own."""
+        return self._path(self._scheduler.id, f"{self.restarts}.rank{rank}")
+
+    def others_present(self) -> bool:
+        prefix = self.presence(0).name[:-1]
+        return any(name.startswith(prefix) for name in self._names())
+
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except OSError:
+            return []
+
+    def tidy(self) -> None:
+        for name in filter(_OWN_FILE.fullmatch, self._names()):
+            path = self._folder / name
+            with contextlib.suppress(OSError):
+                if path == self.done_file or path.stat().st_mtime < time.time() - _KEEP_SECONDS:
+                    path.unlink()

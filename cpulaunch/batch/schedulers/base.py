@@ -1,0 +1,115 @@
+"""What every scheduler provides."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import re
+import signal
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from cpulaunch.batch import commands
+from cpulaunch.batch.request import Request
+from cpulaunch.errors import UserError, shown
+
+RESTART_COUNT = "CPULAUNCH_RESTART_COUNT"
+UNFINISHED = 75  # EX_TEMPFAIL: not 0, so that `&&` and afterok wait for the real end
+REQUEUE_STATUS = 99
+
+
+class Stop(enum.Enum):
+    """Why the scheduler is ending a job."""
+
+    CANCELLED = enum.auto()
+    CUT_SHORT = enum.auto()  # out of time or preempted, and nobody else will requeue it
+    ITS_DECISION = enum.auto()  # it runs the job again by itself, or does not say why it ends it
+
+
+class Handover(NamedTuple):
+    """How the next run was arranged."""
+
+    next_id: str
+    status: int = UNFINISHED  # for this run to exit with
+    ends_this_job: bool = False  # the scheduler will now kill what is left of it
+
+
+class Scheduler(abc.ABC):
+    """The class writes and submits jobs. An instance is the job that this process runs in."""
+
+    title: ClassVar[str]
+    prefix: ClassVar[str]
+    submit_command: ClassVar[tuple[str, ...]]  # reads the script from stdin
+    job_id_pattern: ClassVar[str]
+    requeue_lines: ClassVar[tuple[str, ...]] = ()  # shell, for a job script with --requeue
+    warnings: ClassVar[tuple[str, ...]] = ("SIGUSR1",)  # what it sends ahead of the walltime
+    kill_notices: ClassVar[tuple[str, ...]] = ()  # what it sends in place of TERM
+    needs_our_exit: ClassVar[bool] = False  # it requeues on an exit status
+
+    @classmethod
+    @abc.abstractmethod
+    def directives(cls, request: Request) -> list[str | None]:
+        """Without the prefix. None stands for one that was not asked for."""
+
+    @classmethod
+    def submit(cls, script: bytes, environ: Mapping[str, str], *options: str, cwd: str | None = None) -> str:
+        argv = (*cls.submit_command, *options)
+        output = commands.run(argv, environ, stdin=script, cwd=cwd, timeout=commands.SUBMIT_SECONDS)
+        found = re.findall(cls.job_id_pattern, output, re.MULTILINE)  # a site's banner may come first
+        return str(found[-1]) if found else " ".join(output.split())
+
+    def __init__(self, job_id: str, environ: Mapping[str, str], job_script: str | None = None) -> None:
+        self.id = job_id
+        self.environ = environ
+        self.job_script = job_script
+
+    @property
+    def cluster(self) -> str:
+        """Tells equal job ids apart where clusters share their homes."""
+        return ""
+
+    def restarts(self) -> int | None:
+        """How often this job was started before, where the scheduler knows."""
+        return None
+
+    def obstacle(self) -> str | None:
+        """Why `requeue` will fail, for the user to learn at the start and not a day later."""
+        return None
+
+    def why_stopped(self) -> Stop:
+        return Stop.ITS_DECISION
+
+    def preempted(self) -> bool:
+        """Whether the job is on notice, which its first process may not have been told."""
+        return False
+
+    @abc.abstractmethod
+    def time_left(self) -> float | None:
+        """Seconds. None without a limit, or without an answer."""
+
+    @abc.abstractmethod
+    def requeue(self, restart_count: int) -> Handover:
+        """Arrange one next run, which starts only after this one. Raises CommandFailed."""
+
+
+def signal_numbers(*names: str) -> set[int]:
+    return {int(getattr(signal, name)) for name in names}
+
+
+def given(template: str, value: object) -> str | None:
+    return None if value is None else template.format(value)
+
+
+def checked_name(name: str, pattern: str, rule: str) -> str:
+    """A name that the scheduler would change or misread is refused."""
+    if not re.fullmatch(pattern, name, re.ASCII):
+        raise UserError(f"--name: {shown(name)} cannot be a job's name here; {rule}")
+    return name
+
+
+def clock_seconds(text: str) -> float | None:
+    """From `[days-][[hours:]minutes:]seconds`; None from a word such as UNLIMITED."""
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(?:(\d+):)?(\d+):)?(\d+(?:\.\d*)?)", text.strip(), re.ASCII)
+    if not found:
+        return None
+    return sum(float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1)))

@@ -1,0 +1,96 @@
+"""`cpulaunch batch`"""
+
+import os
+import sys
+from typing import Annotated, Optional
+
+import typer
+
+from cpulaunch.cli.invocation import Invocation
+
+
+def batch(
+    ctx: typer.Context,
+    scheduler: Annotated[
+        Optional[str],
+        typer.Option(
+            metavar="NAME", help="slurm, torque, openpbs, lsf, gridengine or flux. Default: the one here."
+        ),
+    ] = None,
+    nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="Nodes to ask for.")] = 1,
+    cpus_per_node: Annotated[
+        Optional[int],
+        typer.Option(
+            "--cpus-per-node",
+            "--ppn",
+            min=1,
+            max=100_000,
+            metavar="N",
+            help="CPUs or slots on each. Default: all.",
+        ),
+    ] = None,
+    walltime: Annotated[
+        Optional[str], typer.Option("--walltime", "--time", metavar="TIME", help="Like 24:00:00 or 36h.")
+    ] = None,
+    mem: Annotated[
+        Optional[str], typer.Option("--mem", "--memory", metavar="SIZE", help="Like 196gb.")
+    ] = None,
+    queue: Annotated[
+        Optional[str], typer.Option("--queue", "--partition", metavar="NAME", help="Queue or partition.")
+    ] = None,
+    account: Annotated[Optional[str], typer.Option(metavar="NAME", help="Account, project or bank.")] = None,
+    name: Annotated[
+        Optional[str], typer.Option("--name", "--job-name", metavar="NAME", help="Default: the script's.")
+    ] = None,
+    pe: Annotated[
+        Optional[str], typer.Option(metavar="NAME", help="Grid Engine's parallel environment.")
+    ] = None,
+    setup: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="LINE", help="Shell to run first, like 'module load python'."),
+    ] = None,
+    directive: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="TEXT", help="One more directive, like --directive=--qos=long."),
+    ] = None,
+    log: Annotated[
+        Optional[str], typer.Option(metavar="FILE", help="Append the output of every run here.")
+    ] = None,
+    output: Annotated[
+        Optional[str], typer.Option("--output", "-o", metavar="FILE", help="Write the job script here.")
+    ] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Submit the job, and print its id.")] = False,
+) -> None:
+    """Write a job script for a scheduler, or submit it. With --requeue N it outlives its walltime."""
+    from cpulaunch.batch import jobfile
+    from cpulaunch.batch.request import Request, default_margin, megabytes
+    from cpulaunch.batch.schedulers import known
+    from cpulaunch.batch.script import default_name
+    from cpulaunch.settings import OPTIONS
+
+    invocation: Invocation = ctx.obj
+    target, chosen = invocation.required_target(), invocation.chosen()
+    seconds = chosen.pop("walltime", None) if walltime is None else OPTIONS["walltime"].read(walltime)
+    if mem is not None and mem.strip().isalpha():  # the launch flag of the same name
+        chosen["memory"], mem = OPTIONS["memory"].read(mem), None
+    kind = known.installed(os.environ) if scheduler is None else known.named(scheduler)
+    request = Request(
+        name=default_name(target) if name is None else name,
+        nodes=nodes,
+        cpus_per_node=cpus_per_node,
+        walltime=seconds,
+        megabytes=None if mem is None else megabytes(mem),
+        queue=queue,
+        account=account,
+        parallel_environment=pe,
+        directives=tuple(directive or ()),
+        requeue=chosen.get("requeue") is not None,
+        margin=chosen.get("margin") or default_margin(seconds),
+    )
+    script = jobfile.compose(kind, request, chosen, target, setup or (), log, invocation.no_python)
+    if output is not None:
+        jobfile.write(script, output)
+    if submit:
+        print(jobfile.submit(kind, script))
+    elif output is None:
+        sys.stdout.buffer.write(script)

@@ -1,0 +1,222 @@
+"""`cpulaunch batch`: the scripts that it writes, and the input that it refuses."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cpulaunch.batch import script
+from cpulaunch.batch.request import Request, megabytes
+from cpulaunch.batch.schedulers import known
+from cpulaunch.errors import UserError
+from cpulaunch.model import Target
+from cpulaunch.settings import OPTIONS
+from cpulaunch.settings.walltime import YEAR, clock, walltime
+from tests.batch.support import CPULAUNCH, write
+
+GOLDEN = Path(__file__).with_name("golden")
+AWKWARD = [
+    "",
+    "a b",
+    "it's",
+    '"q"',
+    "$HOME",
+    "`date`",
+    "a;b",
+    "*",
+    "\\",
+    "--nodes",
+    "é",
+    "x\n#PBS -q other\n",
+    "\r",
+]
+
+
+def rendered(name, /, **request):
+    return script.render(
+        known.named(name),
+        Request(**{"name": "train", **request}),
+        launcher=["/opt/env/bin/cpulaunch", "run"],
+        flags=["--ddp=socket", "--requeue=21"],
+        target=["train.py", "--title", "first try"],
+        directory="/home/ada/my project",
+        setup=["module load python/3.11"],
+        log="train.log",
+    ).decode()
+
+
+@pytest.mark.parametrize("name", known.SCHEDULERS)
+def test_golden_script(name):
+    request = {
+        "nodes": 4,
+        "cpus_per_node": 2,
+        "walltime": 86400,
+        "queue": "long",
+        "account": "lab",
+        "requeue": True,
+    }
+    memory = None if name == "flux" else 196 * 1024
+    assert (
+        rendered(name, megabytes=memory, parallel_environment="mpi", **request)
+        == (GOLDEN / f"{name}.sh").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("slurm", "#SBATCH --exclusive"),
+        ("torque", "#PBS -n"),
+        ("openpbs", "#PBS -l place=scatter:excl"),
+        ("lsf", "#BSUB -x"),
+        ("flux", "# flux: --exclusive"),
+    ],
+)
+def test_without_a_cpu_count_whole_nodes_are_asked_for(name, line):
+    assert line in rendered(name).splitlines()
+
+
+def test_an_extra_directive_may_carry_its_prefix():
+    lines = rendered("torque", directives=("-m abe", " #PBS -M ada@example.org")).splitlines()
+    assert {"#PBS -m abe", "#PBS -M ada@example.org"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("24:00:00", 86400),
+        (" 504:00:00\r\n", 504 * 3600),
+        ("1-12:00:00", 129600),
+        ("1:12:00:00", 129600),
+        ("1-12", 129600),
+        ("1-0:30", 88200),
+        ("0:1:5", 65),
+        ("36H", 129600),
+        ("1h 30min", 5400),
+        ("1.5d", 129600),
+    ],
+)
+def test_walltimes(text, seconds):
+    assert walltime(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "text", ["", "24", "24:00", "1:60:00", "00:00:00", "-1h", "1w", "367d", "٢h", "9" * 10**6 + "h"]
+)
+def test_malformed_walltimes(text):
+    with pytest.raises(ValueError, match="; use "):
+        walltime(text)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(1, YEAR), st.text("0123456789:-.dhms ", max_size=50))
+def test_walltime_reads_what_it_writes_and_never_crashes(seconds, noise):
+    for name in ("walltime", "margin"):
+        assert OPTIONS[name].read(clock(seconds)) == seconds
+    try:
+        assert 1 <= walltime(noise) <= YEAR
+    except ValueError as error:
+        assert "; use " in str(error)
+
+
+def test_sizes():
+    assert [megabytes(text) for text in ("196gb", " 1.5 GiB", "500M", "1t")] == [200704, 1536, 500, 1024**2]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=30)
+@given(st.lists(st.binary(max_size=12).filter(lambda word: b"\0" not in word), min_size=1, max_size=20))
+def test_bash_reads_any_quoted_word_back(words):
+    line = " ".join(script.quoted(os.fsdecode(word)) for word in words)
+    assert line.isprintable()
+    assert subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"]).split(b"\0")[:-1] == words
+
+
+def test_arguments_and_paths_arrive_unchanged(torque):
+    torque.folder = torque.folder / "it's $here; a b"
+    torque.folder.mkdir()
+    name = write(
+        torque.folder / "1 show$.py",
+        "import json, os, sys; print(json.dumps([*sys.argv, os.environ['NOTE']]))",
+    )
+    torque.batch("--quiet", "--log", "%j $log", "--setup", "export NOTE=set", name, *AWKWARD)
+    assert "-q" not in torque.queued()[0]["options"]
+    torque.start()
+    assert torque.finish() == 0
+    assert json.loads((torque.folder / "%j $log").read_text()) == [name, *AWKWARD, "set"]
+
+
+@pytest.mark.parametrize(
+    ("name", "request_", "cause"),
+    [
+        *((name, {"name": "a\nb"}, "newline") for name in known.SCHEDULERS),
+        ("slurm", {"directives": ("--qos=a\necho hi",)}, "newline"),
+        ("slurm", {"queue": "a\u2028b"}, "newline"),
+        ("slurm", {"account": "a --qos=high"}, "one word"),
+        ("slurm", {"directives": ("echo hi",)}, "not an option"),
+        ("slurm", {"name": "x" * 901}, "too long"),
+        ("slurm", {"requeue": True, "walltime": 60, "margin": 60}, "no time to train"),
+        ("torque", {"name": "a -q other"}, "cannot be a job's name"),
+        ("gridengine", {"name": "1st"}, "cannot be a job's name"),
+        ("lsf", {"name": "a[1-9]"}, "cannot be a job's name"),
+        ("flux", {"name": "{{id}}"}, "cannot be a job's name"),
+        ("gridengine", {"nodes": 2}, "--pe"),
+        ("flux", {"megabytes": 1}, "does not schedule memory"),
+    ],
+)
+def test_refused_requests(name, request_, cause):
+    with pytest.raises(UserError, match=cause):
+        rendered(name, **request_)
+
+
+@pytest.mark.parametrize("name", known.SCHEDULERS)
+def test_every_scheduler_takes_the_default_name(name):
+    assert "job1_r_sum_" in rendered(name, name=script.default_name(Target("script", "x/1 résumé.py")))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--walltime", "24:00"], "--walltime: '24:00' means another time"),
+        (["--mem", "196"], "not a size with a unit"),
+        (["--scheduler", "condor"], "not a scheduler"),
+        (["-o", "train.py"], "cpulaunch did not write it"),
+        (["--log", "nowhere/log"], "existing folder"),
+        (["--submit"], "Torque did not take the job: qsub: submit error (Job exceeds queue resource limits)"),
+    ],
+)
+def test_bad_input_is_one_line(torque, words, cause):
+    (torque.spool / "refuse").touch()
+    result = torque.command(
+        *CPULAUNCH, "batch", "--scheduler", "torque", *words, write(torque.folder / "train.py", "pass")
+    )
+    assert result.returncode != 0
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    assert cause in result.stderr
+    assert (torque.folder / "train.py").read_text() == "pass"
+
+
+def test_the_script_goes_to_stdout_or_a_file_and_is_not_submitted(torque):
+    words = [*CPULAUNCH, "batch", "--scheduler", "torque", "--memory", "2g"]
+    target = write(torque.folder / "train.py", "pass")
+    printed = torque.command(*words, target).stdout
+    for _ in range(2):
+        assert torque.command(*words, "-o", "job.sh", target).returncode == 0
+    assert "#PBS -l mem=2gb\n" in printed
+    assert ((torque.folder / "job.sh").read_text(), torque.queued()) == (printed, [])
+
+
+@pytest.mark.parametrize("name", ["torque", "openpbs", "lsf", "flux"])
+def test_the_scheduler_on_path_is_found(make_cluster, name):
+    assert known.installed({"PATH": str(make_cluster(name).spool / "bin")}) is known.named(name)
+
+
+def test_none_or_two_on_path_ask_for_a_choice(torque):
+    with pytest.raises(UserError, match="found no scheduler"):
+        known.installed({"PATH": str(torque.folder)})
+    (torque.spool / "bin/sbatch").symlink_to("qsub")
+    with pytest.raises(UserError, match="found Slurm and Torque"):
+        known.installed({"PATH": str(torque.spool / "bin")})

@@ -1,0 +1,207 @@
+"""A signal never costs the script its checkpoint."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from cpulaunch._hook.walltime import saves
+from cpulaunch.launch.hooks import hook_variables
+from tests.batch.support import PATIENCE, clean_environment, signal_every_process, text_of, wait_for, write
+
+SLOW_STATE = """
+import os, signal, sys, time
+class Slow:
+    def __reduce__(self):
+        open("saving", "a").close()
+        while not os.path.exists("signalled"):
+            time.sleep(0.02)
+        time.sleep(float(os.environ.get("LINGER", 0.5)))
+        return (str, ("whole",))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Runs a script with the hook alone, as a rank on any node has it."""
+    started = []
+
+    def run(source, **variables):
+        write(tmp_path / "slow.py", SLOW_STATE)
+        config = {
+            "warning": signal.SIGUSR1,
+            "stop_signals": [signal.SIGUSR1, signal.SIGTERM],
+            "time_to_save": 600,
+        }
+        env = {**clean_environment(tmp_path), **hook_variables({"walltime": config}, {}), **variables}
+        started.append(
+            subprocess.Popen([sys.executable, write(tmp_path / "train.py", source)], cwd=tmp_path, env=env)
+        )
+        return started[-1]
+
+    yield run
+    for process in started:
+        if process.poll() is None:
+            signal_every_process(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def interrupt_save(process, folder, number):
+    wait_for(lambda: (folder / "saving").exists() or process.poll() is not None)
+    signal_every_process(process.pid, number)
+    (folder / "signalled").touch()
+    return process.wait(PATIENCE)
+
+
+def saved_object(path):
+    with zipfile.ZipFile(path) as archive:
+        return pickle.loads(archive.read(f"{path.stem}/data.pkl"))
+
+
+def test_without_a_handler_every_file_of_the_checkpoint_is_finished(start, tmp_path):
+    process = start("""
+        import torch
+        from slow import Slow
+        weight = torch.ones(1, requires_grad=True)
+        for step, batch in enumerate(torch.utils.data.DataLoader(range(10**6), num_workers=2)):
+            (weight * batch).sum().backward()
+            if step >= 3:
+                torch.save([step, Slow()], "model.pt")
+                torch.save(step, "optimizer.pt")
+    """)
+    assert interrupt_save(process, tmp_path, signal.SIGTERM) == 128 + signal.SIGTERM
+    assert saved_object(tmp_path / "model.pt") == [3, "whole"]
+    assert saved_object(tmp_path / "optimizer.pt") == 3
+
+
+def test_a_file_written_without_torch_is_finished(start, tmp_path):
+    source = """
+        import itertools, pickle, time
+        from slow import Slow
+        for step in itertools.count():
+            time.sleep(0.3)
+            with open("state.pkl", "wb") as file:
+                pickle.dump([step, Slow()], file)
+    """
+    assert interrupt_save(start(source, LINGER="1"), tmp_path, signal.SIGUSR1) == 128 + signal.SIGUSR1
+    assert pickle.loads((tmp_path / "state.pkl").read_bytes())[1] == "whole"
+
+
+def test_a_handler_waits_for_the_save_in_progress_and_sigkill_leaves_the_previous_file(start, tmp_path):
+    process = start("""
+        import os, signal, torch
+        from slow import Slow
+        class Fatal:
+            def __reduce__(self):
+                os.kill(os.getpid(), signal.SIGKILL)
+        signal.signal(signal.SIGUSR1, lambda *_: torch.save(Fatal(), f="model.pt"))
+        torch.save(Slow(), "model.pt")
+    """)
+    assert interrupt_save(process, tmp_path, signal.SIGUSR1) == -signal.SIGKILL
+    assert saved_object(tmp_path / "model.pt") == "whole"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_loader_workers_outlast_a_term_to_every_process_and_still_end(start, tmp_path, method):
+    process = start(f"""
+        import signal, torch
+        from slow import Slow
+        if __name__ == "__main__":
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            options = dict(num_workers=1, multiprocessing_context="{method}")
+            batches = iter(torch.utils.data.DataLoader(range(10**6), **options))
+            next(batches)
+            torch.save(Slow(), "model.pt")
+            torch.save([int(next(batches)) for _ in range(9)], "after.pt")
+            worker = batches._workers[0]
+            torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
+            batches._worker_pids_set = False
+            worker.terminate()
+            worker.join()
+            raise SystemExit(worker.exitcode)
+    """)
+    assert interrupt_save(process, tmp_path, signal.SIGTERM) == 0
+    assert saved_object(tmp_path / "after.pt") == list(range(1, 10))
+
+
+def test_the_script_sees_its_own_handlers_and_a_doubled_signal_once(start):
+    process = start("""
+        import asyncio, multiprocessing, os, signal, time
+        assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        calls = []
+        def handler(number, frame):
+            calls.append(number)
+            os.kill(os.getpid(), number)
+        assert signal.signal(signal.SIGUSR1, handler) is signal.SIG_DFL
+        assert signal.getsignal(signal.SIGUSR1) is handler
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert calls == [signal.SIGUSR1]
+        async def main():
+            seen = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, seen.set)
+            os.kill(os.getpid(), signal.SIGTERM)
+            await seen.wait()
+        asyncio.run(main())
+    """)
+    assert process.wait(PATIENCE) == 0
+
+
+def test_a_handler_that_signals_itself_to_die_does_die(start, tmp_path):
+    process = start("""
+        import os, signal, time
+        def handler(number, frame):
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        signal.signal(signal.SIGTERM, handler)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
+    """)
+    assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+
+
+def replace_with(text, path):
+    def put(draft):
+        with open(draft, "w") as file:
+            file.write(text)
+
+    return saves._write_draft_then_rename(str(path), put)
+
+
+def test_replacing_keeps_links_and_modes_and_leaves_no_draft(tmp_path):
+    real, link = tmp_path / "real.pt", tmp_path / "last.pt"
+    real.write_text("old")
+    real.chmod(0o640)
+    link.symlink_to(real)
+    assert replace_with("new", link)
+    assert (text_of(real), link.is_symlink(), real.stat().st_mode & 0o777) == ("new", True, 0o640)
+    assert sorted(os.listdir(tmp_path)) == ["last.pt", "real.pt"]
+
+
+def test_what_a_rename_would_change_is_written_in_place(tmp_path):
+    (tmp_path / "a.pt").touch()
+    os.link(tmp_path / "a.pt", tmp_path / "b.pt")
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("a.pt", "pipe", "missing/a.pt"):
+        assert not replace_with("new", tmp_path / name)
+
+
+def test_a_failed_save_keeps_the_previous_file(tmp_path):
+    (tmp_path / "a.pt").write_text("old")
+
+    def fail(draft):
+        raise RuntimeError("cannot pickle")
+
+    with pytest.raises(RuntimeError, match="cannot pickle"):
+        saves._write_draft_then_rename(str(tmp_path / "a.pt"), fail)
+    assert (os.listdir(tmp_path), text_of(tmp_path / "a.pt")) == (["a.pt"], "old")

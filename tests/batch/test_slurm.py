@@ -1,0 +1,129 @@
+"""On a real Slurm with two nodes."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.batch import rigs
+from tests.batch.support import CPULAUNCH, wait_for, write
+
+pytestmark = rigs.shared_rig
+TWO_NODES = ["--nodes", "2", "--cpus-per-node", "1", "--ddp"]
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with rigs.running("slurm", "slurmctld", "slurmd", "munged", "sbatch") as enter:
+        yield enter
+
+
+@pytest.fixture
+def login(rig, tmp_path):
+    login = rigs.Login(rig, tmp_path, "slurm")
+    write(tmp_path / "train.py", rigs.REPORTS_AND_SAVES)
+    yield login
+    login.run("scancel", "--me", "--full", "--signal", "KILL")
+
+
+def final_record(login, job):
+    wait_for(lambda: job not in login.run("squeue", "--noheader", "--format", "%i").split(), pause=0.5)
+    return login.run("scontrol", "show", "job", job)
+
+
+def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
+    job = login.batch(
+        *TWO_NODES, "--walltime", "1m", "--margin", "40", "--requeue", "9", login.slow_example()
+    )
+    login.wait_for_log(": steps ", 2)
+    assert "JobState=COMPLETED" in final_record(login, job)
+    rigs.assert_weights_of_an_uninterrupted_run(login)
+
+
+def test_name_and_arguments_arrive_unchanged(login):
+    name = """it's "a" #1 \\ $HOME --qos=x"""
+    script = write(
+        login.folder / "show.py", "import os, sys; print([os.environ['SLURM_JOB_NAME'], *sys.argv[1:]])"
+    )
+    job = login.batch("--name", name, "--mem", "1g", "--queue", "main", script, "a\n#SBATCH --nodes=9")
+    assert "JobState=COMPLETED" in final_record(login, job)
+    assert repr([name, "a\n#SBATCH --nodes=9"]) in login.log
+
+
+def test_a_refused_submission_is_one_line(login):
+    result = login.attempt(
+        *CPULAUNCH, "batch", "--scheduler", "slurm", "--queue", "nowhere", "--submit", "train.py"
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "invalid partition specified: nowhere" in result.stderr
+
+
+def test_scancel_ends_the_chain(login):
+    job = login.batch(*TWO_NODES, "--walltime", "1h", "--requeue", "3", "train.py")
+    login.wait_for_log("up rank", 2)
+    assert "rank 1 run 0 on n2" in login.log
+    login.run("scancel", job)
+    record = final_record(login, job)
+    assert "JobState=CANCELLED" in record
+    assert "Restarts=0" in record
+    assert "saved" not in login.log
+
+
+def test_preemption_warns_every_rank_and_restarts_once(login):
+    job = login.batch(*TWO_NODES, "--walltime", "1h", "--requeue", "3", "train.py")
+    login.wait_for_log("up rank", 2)
+    login.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    assert "Restarts=1" in final_record(login, job)
+    for expected in ("saved rank 0 run 0", "saved rank 1 run 0", "up rank 0 run 1", "up rank 1 run 1"):
+        assert login.log.count(expected) == 1, login.log
+
+
+def test_one_cpulaunch_per_srun_task_requeues_once_after_all_have_saved(login):
+    line = f"srun {shlex.join(CPULAUNCH)} --requeue 3 --margin 1m --python {sys.executable} train.py"
+    options = ["--parsable", "--nodes=2", "--time=60", "--output=log", "--open-mode=append"]
+    job = login.run("sbatch", *options, f"--wrap={line}")
+    login.wait_for_log("up rank", 2)
+    login.run("scancel", "--signal", "USR1", job)
+    assert "Restarts=1" in final_record(login, job)
+    assert login.log.index("saved rank 1 run 0") < login.log.index("requeued as job")
+    assert login.log.count("run 1 on") == 2
+
+
+@pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
+def test_lightning_saves_and_the_job_is_requeued_once(login):
+    source = """
+        import os, time
+        if os.environ["CPULAUNCH_RESTART_COUNT"] != "0":
+            raise SystemExit(0)
+        import torch, lightning
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch):
+                print("training", flush=True)
+                time.sleep(0.2)
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0)
+        trainer = lightning.Trainer(logger=False, enable_progress_bar=False, enable_checkpointing=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10_000, 1)))
+    """
+    write(login.folder / "lit.py", source)
+    job = login.batch("--walltime", "1h", "--requeue", "3", "--directive=--ntasks=1", "lit.py")
+    login.wait_for_log("training\n")
+    login.run("scancel", "--batch", "--signal", "USR1", job)
+    assert "Restarts=1" in final_record(login, job)
+    assert len(list(login.folder.glob("hpc_ckpt_*.ckpt"))) == 1
+    assert login.log.count("requeued as job") == 1
+
+
+def test_a_handler_that_requeues_by_itself_is_not_doubled(login):
+    own = 'os.system("scontrol requeue $SLURM_JOB_ID"); sys.exit(0)'
+    write(login.folder / "train.py", rigs.REPORTS_AND_SAVES.replace("sys.exit(0)", own))
+    job = login.batch("--walltime", "1h", "--requeue", "3", "train.py")
+    login.wait_for_log("up rank")
+    login.run("scancel", "--batch", "--signal", "USR1", job)
+    assert "Restarts=1" in final_record(login, job)
+    assert login.log.count("up rank") == 2
