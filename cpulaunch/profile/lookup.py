@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from cpulaunch.console import say
 from cpulaunch.model import Grant, Machine, Target
 
 FILE_NAME = "cpulaunch.toml"
@@ -31,4 +32,12 @@ def find_profile(
     from cpulaunch.profile.select import select_entry
 
     entry = select_entry(path, target, machine_kind(machine, grant), named=choice is not None)
-    return (dict(entry.settings), f"{path}:{entry.line}") if entry else None
+    if entry is None:
+        return None
+    label = f"{path}:{entry.line}"
+    # On a larger node, a job of the same size may have been given other sockets.
+    granted = {core.socket for core in machine.cores_within(grant.cpus)}
+    if not granted.issuperset(entry.settings.get("sockets", ())):
+        say(f"not using {label}: this job does not have the sockets that it names")
+        return None
+    return dict(entry.settings), label

@@ -5,12 +5,13 @@ The script stands still, and the runner kills the whole job at once, so a wrappe
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import json
 import os
 import signal
 import time
+
+from ..pulse import repeat
 
 FINISHED = "finished"
 LEADER = "leader"
@@ -47,14 +48,13 @@ def stand_still(out: str) -> None:
 def end_with_runner(runner: int, out: str) -> None:
     """A trial whose runner was killed must not train on for weeks."""
 
-    def watch() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            while True:
-                time.sleep(1)
-                with contextlib.suppress(PermissionError):
-                    os.kill(runner, 0)
-        with contextlib.suppress(OSError, ValueError), open(f"{out}/{LEADER}") as file:
-            os.killpg(int(file.read()), signal.SIGKILL)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def look() -> float:
+        try:
+            os.kill(runner, 0)
+        except ProcessLookupError:
+            with contextlib.suppress(OSError, ValueError), open(f"{out}/{LEADER}") as file:
+                os.killpg(int(file.read()), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 1.0
 
-    _thread.start_new_thread(watch, ())
+    repeat(look)

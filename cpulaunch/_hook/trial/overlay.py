@@ -139,7 +139,7 @@ class Overlay:
 
     def for_writing(self, path: str, flags: int = os.O_WRONLY | os.O_CREAT | os.O_TRUNC) -> str:
         """The private file to open with these flags, holding the old content where they keep it."""
-        entry = self.find(path)
+        entry = self.find(path, follow=not flags & os.O_EXCL)
         mode = mode_of(entry.place)
         if entry.direct or (mode and not stat.S_ISREG(mode)):
             return entry.place

@@ -35,7 +35,7 @@ def batch_size(iterator: Any, batch: Any) -> int:
 
 
 class Backwards:
-    """For scripts without a DataLoader: each backward pass stands for one input of the first forward pass."""
+    """For scripts without a DataLoader: each backward pass stands for one input of the model."""
 
     def __init__(self) -> None:
         self.passes = 0
@@ -43,6 +43,7 @@ class Backwards:
         self.losses: list[float] = []
         self._latest_loss: float | None = None
         self._forward_hook: Any = None
+        self._model: int | None = None
         after_import("torch", self._connect)
 
     def _connect(self, torch: Any) -> None:
@@ -57,9 +58,13 @@ class Backwards:
             return real(tensors, *args, **kwargs)
 
         def before_forward(module: Any, inputs: Any) -> None:
-            if torch.is_grad_enabled() and next(module.parameters(), None) is not None:
-                self.input_size = leading_size(inputs)
-                if self.input_size:
+            # The model's last input before the first backward pass counts: earlier ones may be dry runs.
+            if not torch.is_grad_enabled() or self._model not in (None, id(module)):
+                return
+            size = leading_size(inputs)
+            if size and next(module.parameters(), None) is not None:
+                self._model, self.input_size = id(module), size
+                if hasattr(module, "_orig_mod"):  # torch.compile would build this hook into its graph.
                     self.stop_watching_inputs()
 
         torch.autograd.backward = backward
@@ -72,6 +77,7 @@ class Backwards:
             self._forward_hook = None
 
     def _note_loss(self, loss: Any) -> None:
+        self.stop_watching_inputs()
         if hasattr(loss, "numel") and loss.numel() == 1:
             self._latest_loss = float(loss.detach())
 

@@ -1,0 +1,155 @@
+"""The search on made-up machines, and the command on a script whose printed speed follows its plan."""
+
+import json
+import math
+import random
+
+import pytest
+
+from cpulaunch.bench import subject as subject_module
+from cpulaunch.bench.belief import Prior
+from cpulaunch.bench.choices import Choice, allowed_settings, list_choices
+from cpulaunch.bench.findings import findings, loss_movement
+from cpulaunch.bench.observation import Method, Observation
+from cpulaunch.bench.tuning import Tuning
+from cpulaunch.errors import UserError
+from cpulaunch.launch.job import Job
+from cpulaunch.model import Runtime, Target
+from cpulaunch.planner.build import make_plan
+from tests.machines import machine, situation
+from tests.running import needs_two_cpus
+
+CHOICES = [
+    Choice("fused_optimizer", True, Prior(0.08, 0.35)),
+    Choice("channels_last", True, Prior(0.12, 0.25)),
+    Choice("flush_denormals", True, Prior(0.0, 0.03)),
+    Choice("compile", True, Prior(0.0, 0.2), 6.0),
+    *(Choice("threads", count, Prior(-0.1, 0.22)) for count in (7, 14)),
+    *(Choice("omp", name, Prior(-0.01, 0.09)) for name in ("intel", "llvm")),
+    *(Choice("allocator", name, Prior(-0.02, 0.09)) for name in ("tcmalloc", "jemalloc")),
+    Choice("spin", 0, Prior(-0.02, 0.07)),
+]
+TRIAL_SECONDS = 7.5
+
+
+def tuned(effects, budget=300, noise=0.03, seed=0):
+    """`effects` holds a speed ratio, "crash" or "nan" for each (setting, value) that matters."""
+    chance, now = random.Random(seed), [0.0]
+
+    def measure(values, timeout):
+        needed = TRIAL_SECONDS * (5 if "compile" in values else 1)
+        now[0] += min(needed, timeout)
+        met = [effects.get(pair, 1.0) for pair in values.items()]
+        if needed > timeout or "crash" in met:
+            return Observation("hung" if needed > timeout else "crashed", detail="boom")
+        speed = math.prod(effect for effect in met if effect != "nan") * math.exp(chance.gauss(0, noise))
+        loss = None if "nan" in met else 2.02 if values else 2.0
+        return Observation("ok", speed, "samples/s", needed, losses=(loss,))
+
+    tuning = Tuning(budget, measure, float, lambda traits: CHOICES, clock=lambda: now[0], shuffler=chance)
+    tuning.run()
+    assert now[0] <= budget + TRIAL_SECONDS
+    return tuning
+
+
+def test_it_finds_the_parts_that_help_and_drops_the_losers_early():
+    effects = {
+        ("fused_optimizer", True): 1.5,
+        ("channels_last", True): 0.8,
+        ("omp", "intel"): 1.2,
+        ("threads", 7): 0.4,
+    }
+    for seed in range(5):
+        tuning = tuned(effects, seed=seed)
+        assert {"fused_optimizer": True, "omp": "intel"}.items() <= tuning.winner.items()
+        assert "channels_last" not in tuning.winner
+        (loser,) = (row for row in findings(tuning) if row.setting == "--threads=7")
+        assert (loser.outcome, loser.trials) == ("dropped", 1)
+    assert loss_movement(tuning) == pytest.approx((0.01, 0))
+
+
+def test_the_default_stays_when_nothing_helps():
+    assert sum(tuned({}, budget=150, noise=0.1, seed=seed).confirmed for seed in range(60)) <= 3
+
+
+def test_ninety_noisy_seconds_secure_a_large_gain():
+    runs = [tuned({("fused_optimizer", True): 2.5}, budget=90, noise=0.15, seed=seed) for seed in range(20)]
+    assert sum("fused_optimizer" in tuning.winner for tuning in runs) >= 18
+    assert set(runs[0].history[1].values) == {"fused_optimizer", "channels_last", "flush_denormals"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"), [("crash", "crashed, boom"), ("nan", "the loss is not finite")]
+)
+def test_a_failure_is_blamed_on_the_one_choice_that_causes_it(fault, outcome):
+    tuning = tuned({("channels_last", True): fault, ("fused_optimizer", True): 1.5})
+    assert "fused_optimizer" in tuning.winner
+    assert [row.outcome for row in findings(tuning) if row.setting == "--channels-last"] == [outcome]
+
+
+def test_a_budget_that_is_too_small_says_what_is_needed():
+    assert "--budget 75s" in tuned({}, budget=20).reason
+    with pytest.raises(UserError, match="raise --budget"):
+        tuned({}, budget=5)
+
+
+def offered(monkeypatch, loader=None, precision=False, ranks=False):
+    libraries = {"jemalloc": "/lib/libjemalloc.so.2", "intel": "/lib/libiomp5.so"}
+    runtime = Runtime(libraries=libraries, glibc=(2, 36), huge_pages="madvise", torch_version="2.13.0")
+    where = situation(machine(cores=28)._replace(isa=frozenset({"bf16"})), runtime=runtime)
+
+    def prepare(settings, target, environ):
+        return Job(settings, target, environ, where, make_plan(where, settings, ("python",)))
+
+    monkeypatch.setattr(subject_module, "prepare", prepare)
+    subject = subject_module.Subject(Target("module", "train"), {}, Method(), {})
+    traits = {"measure": "steps", "convolutions": False, "loader": loader, "waiting": 0.5}
+    return {
+        choice.label for choice in list_choices(subject, traits, allowed_settings(None, "", precision, ranks))
+    }
+
+
+def test_choices_follow_the_machine_and_the_script(monkeypatch):
+    labels = offered(monkeypatch)
+    assert {
+        "--threads=28",
+        "--sockets=0",
+        "--smt",
+        "--affinity=none",
+        "--spin=0",
+        "--no-huge-pages",
+    } <= labels
+    assert {"--fused-optimizer", "--compile"} <= labels
+    assert not {"--channels-last", "--allocator=tcmalloc", "--bf16", "--ddp=socket", "--workers=8"} & labels
+    wider = offered(monkeypatch, {"workers": 4, "queued": 8, "iterable": False}, precision=True, ranks=True)
+    assert {"--bf16", "--ddp=socket", "--workers=8", "--loader-cores=4", "--prefetch=4"} <= wider
+    assert "--workers=8" not in offered(monkeypatch, {"workers": 4, "queued": 8, "iterable": True})
+
+
+def test_precision_and_ranks_need_their_flags():
+    with pytest.raises(UserError, match="add --allow-ranks"):
+        allowed_settings("threads, Ranks", "", precision=True, ranks=False)
+    with pytest.raises(UserError, match="did you mean allocator"):
+        allowed_settings(None, "alocator", False, False)
+
+
+@needs_two_cpus
+def test_a_plain_launch_uses_what_tune_saved(launch, tmp_path):
+    script = """
+        threads = int(os.environ["OMP_NUM_THREADS"])
+        print(300 if threads < int(os.environ["FULL"]) and sys.argv[1] == "small" else 100, "it/s")
+    """
+    full = launch("plan", "--json").json()["ranks"][0]["threads"]
+    if full < 2:
+        pytest.skip("needs two cores")
+    variables = {"FULL": str(full)}
+    tune = ("tune", "--only", "threads", "--budget", "150s", "--metric", r"(\d+) it/s")
+    run = launch(*tune, "--json", "t.json", "job.py", "small", script=script, env=variables).succeeds()
+    assert "3.00x the default" in run.out
+    assert json.loads((tmp_path / "t.json").read_text())["gain"]["speed"] == pytest.approx(3)
+    saved = (tmp_path / "cpulaunch.toml").read_text()
+    later = launch("job.py", "small", "--epochs", "9", env=variables)
+    assert (later.out, "cpulaunch.toml" in later.err) == ("300 it/s\n", True)
+    assert "cpulaunch.toml" not in launch("job.py", "large", env=variables).succeeds().err
+    assert "The default settings stay" in launch(*tune, "job.py", "large", env=variables).succeeds().out
+    assert (tmp_path / "cpulaunch.toml").read_text() == saved
