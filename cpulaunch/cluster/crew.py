@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 
+from cpulaunch._hook.world import EXIT_SOLO
 from cpulaunch.cluster.link import Inbox, Link, start_helper
 from cpulaunch.cluster.messages import RanksEnded, RanksFailed
 from cpulaunch.errors import UserError
@@ -16,7 +17,7 @@ from cpulaunch.launch.job import Job
 from cpulaunch.launch.ranks import run_ranks
 from cpulaunch.planner.world import World
 
-ABORT = 0
+AFTER_LOST_PEER = " after losing a peer"
 
 
 class Crew:
@@ -46,11 +47,11 @@ def main(arguments: list[str]) -> None:
     job, world = launcher.receive()
 
     def report(status: int, summary: str) -> None:
-        launcher.send(RanksFailed(status, summary))
+        launcher.send(RanksFailed(status, summary, summary.endswith(AFTER_LOST_PEER), status == EXIT_SOLO))
 
     try:
         status = run_ranks(job, world, orders, report).status
     except UserError as error:
         status = error.status
-        report(status, str(error))
+        launcher.send(RanksFailed(status, str(error), final=True))
     launcher.send(RanksEnded(status))

@@ -44,7 +44,7 @@ class Head:
         self._assigned = False
         self._held_signals: list[int] = []
         self._recent_signals: dict[int, tuple[float, set[object]]] = {}
-        self._said: set[str] = set()
+        self._said = {note.text for note in job.plan.notes}
         self._last_check = 0.0
         self._unexplained: set[int] = set()
         self._failure: Verdict | None = None

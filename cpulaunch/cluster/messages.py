@@ -58,6 +58,8 @@ class RanksFailed:
 
     status: int
     summary: str
+    consequence: bool = False  # the rank only lost a peer, whose own failure may be on its way
+    final: bool = False  # a restart would fail in the same way
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import subprocess
 
 from cpulaunch._hook import FEATURE_PREFIX
 from cpulaunch.cluster import messages, network
-from cpulaunch.cluster.crew import ABORT, Crew
+from cpulaunch.cluster.crew import Crew
 from cpulaunch.cluster.link import STOP_SIGNALS, Clock, Inbox, Link, start_helper
 from cpulaunch.cluster.messages import Meeting, Verdict
 from cpulaunch.console import counted, say
 from cpulaunch.launch.job import Job
+from cpulaunch.launch.supervisor import ABORT
 from cpulaunch.planner.world import World
 
 # Beyond the timeouts that the rendezvous process keeps itself: importing torch from NFS can be slow.
@@ -42,7 +44,7 @@ class Node:
             messages.Join(self._meeting, len(self._job.plan.ranks), settings.role, settings.max_restarts)
         )
         for note in self._job.plan.notes:
-            if note.warning:
+            if note.warning and self._head:  # otherwise the command line has printed it
                 self._say(note.text)
         try:
             while self._verdict is None or self._crew:
@@ -66,8 +68,12 @@ class Node:
             self._take_from_crew(self._crew, message)
         elif self._head and sender is self._head:
             self._head_heard = self._clock.now()
-            if isinstance(message, (Verdict, messages.Closed)):
-                self._end(message if isinstance(message, Verdict) else Verdict(1))
+            if isinstance(message, Verdict):
+                self._end(message)
+            elif isinstance(message, messages.Closed):
+                if self._crew:
+                    self._crew.order(signal.SIGKILL)  # as on one node, when the launcher is killed
+                self._end(Verdict(1))
 
     def _take_from_rendezvous(self, message: object) -> None:
         self._rendezvous_heard = self._clock.now()
@@ -127,9 +133,7 @@ class Node:
             restart_count=start.restart_count,
             run_id=meeting.run_id,
         )
-        self._say(
-            f"{counted(world.size, 'rank')} on {counted(world.nodes, 'node')}"
-        )
+        self._say(f"{counted(world.size, 'rank')} on {counted(world.nodes, 'node')}")
         self._crew = Crew(
             job.with_env({**variables, "TORCHELASTIC_USE_AGENT_STORE": "True"}), world, self._inbox
         )

@@ -25,15 +25,15 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
         return proceed(job.with_env(master_variables(job, outer)))
     if outer:
         return _run_node(_as_node_launcher(job, outer))
+    for note in () if job.settings.quiet else idle_notes(job, sites):
+        say(note.text)
     if sites:
         from cpulaunch.cluster.head import Head
 
-        for note in () if job.settings.quiet else idle_notes(job, sites):
-            say(note.text)
         return _conclude(Head(job, sites).run())
     if job.settings.spans_nodes and not _is_first_of_one(job):
         return _run_node(job)
-    return proceed(job.with_notes(idle_notes(job, sites)))
+    return proceed(job)
 
 
 def describe(job: Job) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import Any
 
 from torch.distributed.elastic.agent.server.api import (
@@ -20,11 +21,14 @@ from cpulaunch.cluster.link import TICK_SECONDS, Inbox, Link
 
 # torch sleeps this long between looks at the workers; `_monitor_workers` does the real waiting.
 MONITOR_INTERVAL = 0.001
+# A rank that fails closes its connections first and exits last, so its peers can die before it does.
+CAUSE_SECONDS = 5.0
+# Once this node's ranks have ended, the others' usually follow at once.
 EAGER_TICK_SECONDS = 0.05
 EAGER_TICKS = 40
 
 
-class DelegatingAgent(SimpleElasticAgent):
+class DelegatingAgent(SimpleElasticAgent):  # type: ignore[misc]
     """torch forms the group, assigns ranks, and decides when to restart or regroup."""
 
     def __init__(self, join: messages.Join, venue: Venue, launcher: Link, inbox: Inbox) -> None:
@@ -45,6 +49,8 @@ class DelegatingAgent(SimpleElasticAgent):
         self._ranks_store: object = None
         self._eager_ticks = 0
         self._leaving = False
+        self._own_failure: messages.RanksFailed | None = None
+        self._report_at = 0.0
         self._ledger: Ledger
         self.failure: Failure | None = None
 
@@ -81,18 +87,19 @@ class DelegatingAgent(SimpleElasticAgent):
             )
         )
         self._rounds += 1
-        self._ranks_running, self.failure = True, None
+        self._ranks_running, self._own_failure, self.failure = True, None, None
         return {worker.local_rank: worker.global_rank for worker in worker_group.workers}
 
     def _open_ranks_store(self) -> int:
         """A store per round: in an old one, gloo would find the addresses of ranks that are dead."""
         self._ranks_store = store = open_server(0)
-        return store.port
+        return int(store.port)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._eager_ticks -= 1
         _, message = self._inbox.get(EAGER_TICK_SECONDS if self._eager_ticks > 0 else TICK_SECONDS)
         self._take(message)
+        self._report_own_failure()
         self._ledger.beat()
         self._launcher.send(messages.Alive())
         silent = self._ledger.silent_neighbour(self._meeting.node_timeout)
@@ -123,10 +130,8 @@ class DelegatingAgent(SimpleElasticAgent):
         if isinstance(message, messages.NoMoreRestarts):
             self._leaving = True
         elif isinstance(message, messages.RanksFailed):
-            # Ranks also fail when another node stops its own to let a newcomer in. That costs no restart.
-            if not self._venue.handler.num_nodes_waiting():
-                text = f"on {self._meeting.name}, {message.summary}"
-                self._ledger.report(Failure(message.status, text, final=self._static and self._leaving))
+            self._own_failure = message
+            self._report_at = time.monotonic() + (CAUSE_SECONDS if message.consequence else 0)
         elif isinstance(message, messages.RanksEnded):
             self._ranks_running, self._eager_ticks = False, EAGER_TICKS
             if message.status == 0:
@@ -134,6 +139,16 @@ class DelegatingAgent(SimpleElasticAgent):
         elif isinstance(message, messages.Closed):
             self._ranks_running, self._leaving = False, True
             self._report_lost(f"the launcher on {self._meeting.name} has died")
+
+    def _report_own_failure(self) -> None:
+        failed = self._own_failure
+        if failed is None or time.monotonic() < self._report_at:
+            return
+        # Ranks also fail when another node stops its own to let a newcomer in. That costs no restart.
+        if self._leaving or not self._venue.handler.num_nodes_waiting():
+            self._own_failure = None
+            final = failed.final or (self._static and self._leaving)
+            self._ledger.report(Failure(failed.status, f"on {self._meeting.name}, {failed.summary}", final))
 
     def _report_lost(self, text: str) -> None:
         self._ledger.report(Failure(1, text, final=self._static, lost_nodes=1))
