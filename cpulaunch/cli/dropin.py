@@ -182,8 +182,17 @@ _SET_BY_A_MODE = (
 
 def arity(flag: str) -> Optional[int]:
     """How many values follow the flag; None if none of the three tools has it."""
-    row = FLAGS.get(flag.replace("_", "-"))
-    return row.arity if row else None
+    name, attached = _spelled_out(flag, None)
+    if name not in FLAGS:
+        return None
+    return 0 if attached else FLAGS[name].arity
+
+
+def _spelled_out(flag: str, value: str | None) -> tuple[str, str]:
+    """`--log_path` is `--log-path`, and `-t3` is `-t 3`."""
+    if flag[:2] in FLAGS and flag[2:3].isdigit():
+        return flag[:2], flag[2:]
+    return flag.replace("_", "-"), value or ""
 
 
 def translate(
@@ -191,7 +200,7 @@ def translate(
 ) -> tuple[dict[str, object], list[Note]]:
     """`given` with the settings that the foreign flags stand for, and a note for each that has no effect."""
     # As with argparse, the last of a repeated flag counts.
-    typed = {flag.replace("_", "-"): value or "" for flag, value in foreign}
+    typed = dict(_spelled_out(flag, value) for flag, value in foreign)
     mode = _mode(typed)
     values, notes = dict(given), []
     sources = {name: OPTIONS[name].flag for name in given if name in OPTIONS}

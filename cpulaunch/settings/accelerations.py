@@ -33,4 +33,6 @@ class Accelerations:
     def accelerations(self) -> tuple[str, ...]:
         """The names of those that are on, with `fast` spelled out."""
         values = {name: getattr(self, name) for name in (*FAST, "bf16", "compile", "ipex")}
+        if self.ipex and self.channels_last is None:
+            values["channels_last"] = True  # a part of ipex.optimize, which we do in our own way
         return tuple(name for name, value in values.items() if (self.fast if value is None else value))

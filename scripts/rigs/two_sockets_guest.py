@@ -1,0 +1,108 @@
+"""Runs inside the guest of two_sockets.py: launches ranks, and prints what the kernel says of them."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import mmap
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+DATA_BYTES = 16 << 20
+LAUNCH = [sys.executable, "-m", "cpulaunch"]
+
+
+def train() -> tuple[int, int]:
+    """One DDP step. Gives the size of the world and the thread count."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    model(torch.ones(256, 256)).sum().backward()
+    members = torch.ones(())
+    dist.all_reduce(members)
+    return int(members), torch.get_num_threads()
+
+
+def touch_from_afar(rank: int) -> mmap.mmap:
+    """Pages first written on the other socket land there, unless a memory policy brings them home."""
+    data = mmap.mmap(-1, DATA_BYTES, flags=mmap.MAP_PRIVATE)
+    data.madvise(mmap.MADV_DONTFORK)  # keeps it from merging with its neighbours in numa_maps
+    home = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {0 if rank else 7})
+    for offset in range(0, DATA_BYTES, mmap.PAGESIZE):
+        data[offset] = 1
+    os.sched_setaffinity(0, home)
+    return data
+
+
+def pages_by_node(lines: list[str]) -> Counter[str]:
+    pages: Counter[str] = Counter()
+    for node, count in re.findall(r" N(\d+)=(\d+)", "\n".join(lines)):
+        pages[node] += int(count)
+    return pages
+
+
+def report_rank(folder: str, with_torch: bool) -> None:
+    rank = int(os.environ["RANK"])
+    world, threads = train() if with_torch else (int(os.environ["WORLD_SIZE"]), None)
+    masks = [sorted(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")]
+    child = subprocess.run(["/busybox", "cat", "/proc/self/status"], capture_output=True, text=True).stdout
+    child_mask = int(re.findall(r"Cpus_allowed:\s*(\w+)", child)[0], 16)
+    data = touch_from_afar(rank)
+    start = f"{ctypes.addressof(ctypes.c_char.from_buffer(data)):x} "
+    lines = Path(f"/proc/{os.getpid()}/numa_maps").read_text().splitlines()
+    [data_line] = [line for line in lines if line.startswith(start)]
+    report = {
+        "rank": rank,
+        "world": world,
+        "threads": threads or int(os.environ.get("OMP_NUM_THREADS", 0)),
+        "masks": masks,
+        "child_mask": [cpu for cpu in range(8) if child_mask >> cpu & 1],
+        "policy": data_line[len(start) :].partition(" anon=")[0],
+        "data_pages": pages_by_node([data_line]),
+        "private_pages": pages_by_node([line for line in lines if "file=" not in line]),
+    }
+    Path(folder, f"{rank}.json").write_text(json.dumps(report))
+
+
+def collect(folder: str, status: int, **more: object) -> dict[str, object]:
+    ranks = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
+    return {"status": status, "ranks": ranks, **more}
+
+
+def launched(folder: str, extra: list[str]) -> dict[str, object]:
+    os.mkdir(folder)
+    words = ["--ddp", "socket", __file__, "--rank", folder, *extra]
+    plan = json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))
+    status = subprocess.run([*LAUNCH, *words], stdout=sys.stderr).returncode
+    return collect(
+        folder, status, through_numactl=all("numactl" in rank["argv"][0] for rank in plan["ranks"])
+    )
+
+
+def control(folder: str) -> dict[str, object]:
+    os.mkdir(folder)
+    command = [sys.executable, __file__, "--rank", folder]
+    ranks = [subprocess.Popen(command, env={**os.environ, "RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
+    return collect(folder, max(abs(rank.wait()) for rank in ranks))
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] == ["--rank"]:
+        report_rank(arguments[1], "--torch" in arguments)
+        return
+    runs = {"control": control("control"), "with numactl": launched("numactl", arguments)}
+    subprocess.run(["/busybox", "mount", "--bind", "/dev/null", str(shutil.which("numactl"))], check=True)
+    runs["without numactl"] = launched("direct", arguments)
+    print(json.dumps(runs))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

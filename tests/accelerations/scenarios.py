@@ -1,0 +1,409 @@
+"""Small training jobs, written as users write them. Each returns what the script would see or save.
+
+    python scenarios.py OUTPUT [NAME...]
+
+One process runs many, since importing torch costs more than they do. Each runs in a fork of it, so that
+an acceleration that one of them switches off is still on for the next.
+"""
+
+import copy
+import io
+import os
+import pickle
+import sys
+import traceback
+import warnings
+
+import torch
+import torch._dynamo  # every optimizer imports it; once here serves all forks
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def is_channels_last(tensor):
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+class Net(nn.Module):
+    """`middle` is the script's own code between the convolutions and the classifier."""
+
+    def __init__(self, middle=None):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1, bias=False),
+            nn.BatchNorm2d(8),
+            nn.Tanh(),
+            nn.Conv2d(8, 4, 3, padding=1),
+        )
+        self.head = nn.Linear(4 * 6 * 6, 5)
+        self.middle = middle
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.features(x) + 0.01 * torch.randn(())
+        x = self.middle(self, x) if self.middle else x
+        return self.head(x.view(x.size(0), -1))
+
+
+def watch(layer):
+    seen = []
+    layer.register_forward_hook(lambda _, __, out: seen.append((is_channels_last(out), str(out.dtype))))
+    return seen
+
+
+def train(model, optimizer=None, steps=3, batch=lambda: torch.randn(4, 3, 6, 6)):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(batch()), torch.randint(5, (4,)))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return {
+        "losses": losses,
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "random": torch.rand(()),
+        "calls": getattr(model, "calls", None),
+    }
+
+
+def train_watched(model, **options):
+    seen = watch(model.features[3])
+    return {"same": train(model, **options), "inside": seen[-1]}
+
+
+def operators(function):
+    """The result of `function`, and the fused kernels that it ran."""
+    ran = set()
+    for name in "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_":
+        kernel = getattr(torch, name)
+        setattr(
+            torch, name, lambda *args, name=name, kernel=kernel, **kw: ran.add(name) or kernel(*args, **kw)
+        )
+    return {"same": function(), "fused": sorted(ran)}
+
+
+@scenario
+def view_in_the_model():
+    return train_watched(Net())
+
+
+@scenario
+def view_in_the_script():
+    features, kept = Net().features, []
+    features[3].register_forward_hook(lambda _, __, out: kept.append(out * 2))
+    x = torch.randn(4, 3, 6, 6, requires_grad=True)
+    out = features(x)
+    (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    gradient.view(4, -1).norm(dim=1).sum().backward()
+    kept[0].view(4, -1)[:, :7] = 0
+    return {"same": [out.detach(), kept[0].detach().float().contiguous(), features[0].weight.grad]}
+
+
+@scenario
+def write_through_a_view():
+    def mask(net, x):
+        x.view(4, -1)[:, :50] = 0
+        return x
+
+    return train_watched(Net(mask))
+
+
+@scenario
+def write_through_a_view_in_inference():
+    def mask(net, x):
+        x.view(4, -1)[:, :50] = 0
+        return x
+
+    model = Net(mask)
+    with torch.inference_mode():
+        return {"same": [model(torch.randn(4, 3, 6, 6)), model.state_dict()]}
+
+
+@scenario
+def misfit_after_batch_norm():
+    @torch.jit.script
+    def flat(x):
+        return x.view(x.size(0), -1)
+
+    return train_watched(Net(lambda net, x: flat(x)))
+
+
+@scenario
+def misfit_in_a_later_step():
+    def kernel(net, x):
+        assert net.calls < 3 or x.is_contiguous(), "the kernel needs contiguous input"
+        return x
+
+    return train_watched(Net(kernel), steps=4)
+
+
+@scenario
+def misfit_after_changing_the_input():
+    class Normalising(Net):
+        def forward(self, x):
+            self.head.bias.data.add_(1)
+            return super().forward(x.mul_(2))
+
+    def kernel(net, x):
+        assert x.is_contiguous()
+        return x
+
+    return train_watched(Normalising(kernel))
+
+
+@scenario
+def error_of_the_script():
+    model = Net()
+    try:
+        model(torch.randn(4, 3, 7, 7))
+    except RuntimeError as error:
+        message = [str(error), error.__context__]
+    return {**train_watched(model), "error": message}
+
+
+@scenario
+def numpy_in_the_model():
+    return train_watched(Net(lambda net, x: x + float(x.detach().numpy().mean())))
+
+
+@scenario
+def needs_fp32():
+    def fill(net, x):
+        out = torch.zeros(x.shape)
+        out[torch.arange(4)] = x
+        return out
+
+    return train_watched(Net(fill))
+
+
+@scenario
+def buffer_from_an_activation():
+    def remember(net, x):
+        net.last = x.detach()
+        return x
+
+    model = Net(remember)
+    model.register_buffer("last", torch.zeros(4, 4, 6, 6))
+    return train_watched(model)
+
+
+@scenario
+def activation_checkpointing():
+    class Saving(Net):
+        def block(self, x):
+            return self.mix(self.features(x).permute(0, 2, 3, 1))
+
+        def forward(self, x):
+            return self.head(checkpoint(self.block, x, use_reentrant=False).flatten(1))
+
+    model = Saving()
+    model.mix = nn.Linear(4, 4)
+    return train_watched(model)
+
+
+@scenario
+def lazy_layers():
+    model = nn.Sequential(
+        nn.LazyConv2d(4, 3, bias=False), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(5)
+    )
+    model(torch.randn(4, 3, 6, 6))
+    return {"same": train(model)}
+
+
+@scenario
+def checkpoints():
+    from safetensors.torch import load, save
+
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer)
+    whole = io.BytesIO()
+    torch.save({"model": model, "optimizer": optimizer}, whole)
+    resumed = copy.deepcopy(model)
+    again = torch.optim.AdamW(resumed.parameters())
+    again.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return {
+        "same": {
+            "safetensors": dict(sorted(load(save(model.state_dict())).items())),
+            "vector": nn.utils.parameters_to_vector(model.parameters()).detach(),
+            "attributes": [sorted(vars(part)) for part in (*model.modules(), optimizer)],
+            "defaults": optimizer.defaults,
+            "resumed": train(resumed, again),
+        },
+        "pickle": whole.getvalue(),
+    }
+
+
+@scenario
+def exports():
+    model, x = nn.Sequential(Net().features, nn.Flatten()).eval(), torch.randn(4, 3, 6, 6)
+    model(x)
+    graphs = [
+        torch.jit.trace(model, x, check_trace=False).inlined_graph,
+        torch.jit.script(model).inlined_graph,
+    ]
+    kinds = [[node.kind() for node in graph.nodes()] for graph in graphs]
+    return {"same": [kinds, torch.fx.symbolic_trace(model).code, torch.vmap(model)(x[None]).detach()]}
+
+
+@scenario
+def compiled_by_the_script():
+    graphs = []
+    model = nn.Sequential(Net().features, nn.Flatten(), nn.Linear(144, 5))
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    return {"same": [train(compiled), len(graphs)]}
+
+
+def count_compilations():
+    """Inductor takes half a minute, so unless REAL_COMPILER is set the graphs run as they were traced."""
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if os.environ.get("REAL_COMPILER") else "aot_eager")(
+            graph, inputs
+        )
+
+    torch.compile = lambda function: real(function, backend=backend)
+    return graphs
+
+
+@scenario
+def compilable():
+    graphs = count_compilations()
+    model = nn.Sequential(Net().features, nn.Flatten(), nn.Linear(144, 5))
+    result = train(model, steps=4)
+    loss = model(torch.randn(4, 3, 6, 6)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return {"same": [result, model[2].weight.grad], "graphs": len(graphs), "pickle": pickle.dumps(model)}
+
+
+@scenario
+def second_order():
+    graphs = count_compilations()
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    for _ in range(3):
+        inner = torch.autograd.grad(
+            model(torch.randn(8, 4)).square().sum(), model[0].weight, create_graph=True
+        )
+        inner[0].square().sum().backward()
+    return {"same": model[0].weight.grad, "graphs": len(graphs)}
+
+
+def optimizer_scenario(name, **options):
+    def run():
+        model = Net()
+        return operators(lambda: train(model, getattr(torch.optim, name)(model.parameters(), **options)))
+
+    return run
+
+
+SCENARIOS.update(
+    adam=optimizer_scenario("Adam", amsgrad=True, weight_decay=0.1),
+    adamw=optimizer_scenario("AdamW", foreach=True, maximize=True),
+    sgd=optimizer_scenario("SGD", lr=0.01, momentum=0.9, nesterov=True, weight_decay=0.1),
+    bare_sgd=optimizer_scenario("SGD", lr=0.01),
+    adagrad=optimizer_scenario("Adagrad", lr_decay=0.1, eps=1e-4),
+    rmsprop=optimizer_scenario("RMSprop", lr=1e-3, eps=1e-4),
+)
+
+
+@scenario
+def sparse_gradients():
+    def run(kind):
+        model = nn.Sequential(nn.EmbeddingBag(20, 8, sparse=True), nn.Linear(8, 5))
+        return train(model, kind(model.parameters(), 0.1), batch=lambda: torch.randint(20, (4, 3)))
+
+    return operators(lambda: [run(torch.optim.SGD), run(torch.optim.Adagrad)])
+
+
+@scenario
+def odd_parameters():
+    tensors = [
+        torch.randn(4, 40),
+        torch.randn(4, 40).t(),
+        torch.randn(4, 40)[:, ::2],
+        torch.randn(40, dtype=torch.complex64),
+        torch.randn(40, dtype=torch.bfloat16),
+        torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+        torch.randn(2, 3, 4, 5),
+    ]
+    parameters = [nn.Parameter(tensor) for tensor in tensors]
+    optimizer = torch.optim.Adam(parameters, 0.1)
+
+    def run():
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = torch.randn_like(parameter)
+            parameters[-1].grad = parameters[-1].grad.contiguous(memory_format=torch.channels_last)
+            optimizer.step()
+        return [parameter.detach() for parameter in parameters]
+
+    return operators(run)
+
+
+@scenario
+def scheduler_and_step_hooks():
+    model, steps = Net(), []
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*lr_scheduler.*|.*optimizer.step.*")
+        for _ in range(2):
+            result = train(model, optimizer, steps=2)
+            scheduler.step()
+    return {"same": [result, steps], "step_of_ipex": hasattr(optimizer, "_original_step")}
+
+
+@scenario
+def denormals():
+    torch.set_num_threads(3)
+    tiny = torch.full((1 << 18,), 1e-30)
+    return {"left": int((tiny * 1e-10).view(torch.int32).count_nonzero())}
+
+
+def run_in_fork(name, folder):
+    if os.fork() == 0:
+        with open(os.path.join(folder, name + ".said"), "w") as said:
+            os.dup2(said.fileno(), 2)
+        torch.manual_seed(0)
+        try:
+            result = SCENARIOS[name]()
+        except BaseException:
+            result = {"crash": traceback.format_exc()}
+        with open(os.path.join(folder, name), "wb") as file:
+            pickle.dump(portable(result), file)
+        os._exit(0)
+    os.wait()
+
+
+def portable(value):
+    """Without torch's types, so that the tests compare results without importing it."""
+    if isinstance(value, torch.Tensor):
+        numbers = torch.view_as_real(value) if value.is_complex() else value
+        layout = (str(value.dtype), tuple(value.shape), value.is_contiguous())
+        return {"layout": layout, "numbers": numbers.detach().double().numpy()}
+    if isinstance(value, dict):
+        return {key: portable(item) for key, item in value.items()}
+    return [portable(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for chosen in sys.argv[2:] or SCENARIOS:
+        run_in_fork(chosen, sys.argv[1])

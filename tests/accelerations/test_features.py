@@ -1,0 +1,67 @@
+import pytest
+
+from cpulaunch.errors import UserError
+from cpulaunch.model import Grant, Machine, Runtime, Share, Situation
+from cpulaunch.planner.features import plan_features
+from cpulaunch.settings import OPTIONS, Settings
+
+
+def share(threads, spare=0):
+    cpus = tuple(range(threads + spare))
+    return Share(cpus, cpus[:threads], cpus[threads:] or cpus, threads, True)
+
+
+def plan(rank=None, isa=(), torch="2.13.0+cpu", **settings):
+    machine = Machine((), (), isa=frozenset(isa))
+    situation = Situation(
+        machine, Grant(frozenset(), frozenset(), frozenset()), Runtime(torch_version=torch), {}
+    )
+    return plan_features(Settings(**settings), situation, rank or share(2))
+
+
+def test_nothing_is_on_by_default():
+    assert plan() == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "use"),
+    [
+        ({"fast": True}, ["channels_last", "fused_optimizer", "flush_denormals"]),
+        ({"fast": True, "channels_last": False}, ["fused_optimizer", "flush_denormals"]),
+        ({"compile": True, "bf16": True}, ["bf16", "compile"]),
+    ],
+)
+def test_accelerations(settings, use):
+    assert plan(isa=["bf16"], **settings)[0]["accelerate"]["use"] == use
+
+
+def test_bf16_needs_the_instructions():
+    features, [note] = plan(isa=["avx2"], bf16=True)
+    assert (features, note.code, note.warning) == ({}, "no-bf16", True)
+
+
+@pytest.mark.parametrize("torch", ["2.13.0+cpu", "2.7.1", "2.80.0"])
+def test_ipex_refuses_another_torch(torch):
+    with pytest.raises(UserError, match=r"needs torch 2\.8.*use --fast") as refusal:
+        plan(torch=torch, ipex=True)
+    assert torch in str(refusal.value)
+
+
+@pytest.mark.parametrize("torch", ["2.8.0+cpu", None])
+def test_ipex_passes_its_own_torch_and_one_not_known_yet(torch):
+    assert plan(torch=torch, ipex=True)[0]["accelerate"]["use"] == ["channels_last", "ipex"]
+
+
+@pytest.mark.parametrize(
+    ("threads", "spare", "workers"), [(1, 0, 1), (2, 0, 2), (28, 0, 7), (24, 4, 4), (4, 4, 4), (56, 56, 16)]
+)
+def test_auto_workers_fit_the_cores(threads, spare, workers):
+    assert plan(share(threads, spare), workers="auto")[0]["loader"]["workers"] == workers
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("workers", "-1"), ("workers", "many"), ("workers", "1025"), ("prefetch", "0")]
+)
+def test_bad_values_name_the_flag(name, text):
+    with pytest.raises(UserError, match=f"^--{name}: .*use"):
+        OPTIONS[name].read(text)

@@ -1,0 +1,37 @@
+import json
+
+from .support import CPULAUNCH, HERE, run
+
+ALL = list(range(12))
+
+
+def load(folder, *flags, start_method="fork"):
+    done = run([*CPULAUNCH, *flags, HERE / "loaders.py", start_method], folder)
+    seen = json.loads(done.stdout)
+    # Whatever the flags, the samples are the script's.
+    for name in "first", "second", "own", "initialised", "daemon":
+        assert seen[name]["value"] == ALL, name
+    assert seen["changed"]["value"] == [100 + value for value in ALL]
+    assert seen["pairs"] == [[value, value] for value in range(100, 112, 2)]
+    assert seen["stream"] == [0, 1, 2, 3]
+    return seen, done.stderr
+
+
+def test_workers_prefetch_and_persistence(tmp_path):
+    flags = "--workers", "3", "--prefetch", "5", "--persistent-workers"
+    seen, said = load(tmp_path, *flags, start_method="spawn")
+    assert set(seen["first"]["workers"]) == set(seen["own"]["workers"]) == {3}
+    assert seen["prefetch"] == 5
+    assert seen["second"]["pid"] == seen["first"]["pid"]
+    assert set(seen["changed"]["pid"]).isdisjoint(seen["first"]["pid"])
+    assert not seen["stream_is_persistent"]
+    assert "--workers is refused for Stream" in said
+    assert "--persistent-workers is refused for Stream" in said
+    assert "Warning" not in said
+
+
+def test_no_workers(tmp_path):
+    seen, said = load(tmp_path, "--workers", "0")
+    assert set(seen["own"]["workers"]) == {0}
+    assert set(seen["initialised"]["workers"]) == {1}
+    assert "worker_init_fn" in said
