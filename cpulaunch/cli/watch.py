@@ -4,13 +4,13 @@ from typing import Annotated, Optional
 
 import typer
 
-from cpulaunch.errors import UserError
+from cpulaunch.errors import UserError, shown
 from cpulaunch.settings import OPTIONS
 from cpulaunch.settings.option import duration
 
 
 def watch(
-    pid: Annotated[int, typer.Argument(help="The job's process, or its wrapper or launcher.", min=1)],
+    pid: Annotated[str, typer.Argument(help="The job's process, or its wrapper or launcher.")],
     length: Annotated[
         Optional[str], typer.Option("--for", metavar="TIME", help="Stop after this long, like 30s.")
     ] = None,
@@ -25,12 +25,14 @@ def watch(
     """Watch a running job from outside, also one that plain python started. Ctrl-C gives the verdict."""
     from cpulaunch.watch.outside import watch_process
 
+    if not pid.strip().isdecimal() or len(pid) > 18:
+        raise UserError(f"{shown(pid)} is not a process id; to start a job, use `cpulaunch --watch SCRIPT`")
     try:
         seconds = None if length is None else duration(length)
     except ValueError as error:
         raise UserError(f"--for: {error}") from None
     watch_process(
-        pid,
+        int(pid),
         seconds,
         None if report is None else OPTIONS["report"].read(report),
         OPTIONS["watch_interval"].read(watch_interval),

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     for _ in range(11):
         optimizer.step()
     seen = [int(x) for x in DataLoader(Stream(), num_workers=1)]
-    threads_in_worker = next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: torch.get_num_threads())))
+    (threads_in_worker,) = DataLoader([0], num_workers=1, collate_fn=lambda _: torch.get_num_threads())
 
     # Break the hook from within, and take its folder away.
     import shutil

@@ -155,7 +155,7 @@ def test_a_report_alone_prints_no_verdict_and_replaces_an_earlier_one(launch, tm
         (("--report", "x" * 300 + ".json", "job.py"), "too long"),
         (("--watch", "--watch-interval", "0", "job.py"), "50ms or more"),
         (("watch", 2**30), "no process 1073741824 runs on"),
-        (("watch", "train.py"), "not a valid int"),
+        (("watch", "train.py"), "use `cpulaunch --watch SCRIPT`"),
         (("watch", 1, "--for", "soon"), "--for: 'soon' is not a time"),
     ],
 )

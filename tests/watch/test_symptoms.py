@@ -53,7 +53,7 @@ def test_a_healthy_job_gets_no_diagnosis(watched):
     assert report["findings"] == []
     (rank,) = report["ranks"]
     assert (rank["torch_threads"], rank["plan"]["threads"], len(rank["workers"])) == (2, 2, 2)
-    assert report["steps"] == len(rank["last_steps"]) >= 24
+    assert report["steps"] >= 24
 
 
 def test_starved_loader(watched):

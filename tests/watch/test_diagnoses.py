@@ -1,0 +1,166 @@
+"""The advice on large machines, and from outside."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from cpulaunch.cli.split import split
+from cpulaunch.model import NumaNode
+from cpulaunch.planner.build import make_plan
+from cpulaunch.settings import Settings
+from cpulaunch.watch import summary
+from cpulaunch.watch.diagnose.verdict import judge
+from cpulaunch.watch.frames import Tally
+from cpulaunch.watch.history import History
+from cpulaunch.watch.sampler import Sampler
+from cpulaunch.watch.scene import Scene
+from tests.machines import machine, situation
+from tests.watch.histories import history, second
+
+BIG = machine(sockets=1, cores=96, threads=1)
+SMALL = machine(sockets=1, cores=8, threads=1)
+SMT = machine(sockets=1, cores=28, threads=2)
+TWO_SOCKETS = machine(sockets=2, cores=8, threads=1)
+
+
+def found(seen):
+    """Each finding's flags by its code. All of them must give a plan on that machine."""
+    verdict = judge(seen, seen.timeline.frames)
+    assert verdict.judged
+    for finding in verdict.findings:
+        given = split([*finding.flags.split(), "train.py"], {})[0].given
+        make_plan(situation(seen.scene.machine), Settings(**given))
+    return {finding.code: finding.flags for finding in verdict.findings}
+
+
+def text(seen):
+    return " ".join(summary.verdict_text(seen, judge(seen, seen.timeline.frames)).split())
+
+
+def test_every_4th_batch_is_slow_and_free_hyperthreads_take_more_workers():
+    use = second(28, 4, waiting=0.6, batch_cpu=0.39, slow_batches=2.5, slow_in_rhythm=2.5)
+    seen = history(SMT, use, workers=4)
+    assert found(seen) == {"starved-loader": "--workers 12"}
+    assert "every 4th batch is slow" in text(seen)
+    assert "12 workers would keep up; there are 4" in text(seen)
+
+
+def test_without_hyperthreads_the_workers_get_cores():
+    seen = history(BIG, second(96, 4, waiting=0.6, batch_cpu=0.39), workers=4)
+    assert found(seen) == {"starved-loader": "--workers 9 --loader-cores 9"}
+
+
+def test_an_iterable_dataset_is_never_advised_a_flag_that_it_would_refuse():
+    for use in (
+        second(8, 2, waiting=0.6, batch_cpu=0.2),
+        second(8, 2, waiting=0.6, batch_blocked=0.2),
+        second(8, 8, batch_cpu=0.001),
+    ):
+        seen = history(SMALL, use, workers=int(use.worker_seconds), iterable=True)
+        (flags,) = found(seen).values()
+        assert "--workers" not in flags
+        assert "set num_workers to" in text(seen)
+
+
+def test_96_threads_plus_workers_on_96_cpus():
+    use = second(96, 8, batch_cpu=0.6, trainer_run=90, trainer_queued=6)
+    assert found(history(BIG, use, workers=8)) == {"oversubscribed": "--workers 6 --loader-cores 6"}
+
+
+def test_the_same_workers_on_cores_of_their_own_are_healthy():
+    use = second(88, 8, batch_cpu=0.6, trainer_queued=3)
+    assert found(history(BIG, use, workers=8, settings=Settings(loader_cores=8))) == {}
+
+
+def test_24_busy_workers_on_8_cpus():
+    use = second(8, 24, waiting=0.5, batch_cpu=0.6, trainer_run=2, worker_queued=18)
+    assert found(history(SMALL, use, workers=24)) == {"oversubscribed": "--workers 6 --loader-cores 6"}
+
+
+def test_24_workers_that_wait_on_io_are_healthy():
+    use = second(8, 24, batch_cpu=0.02, batch_blocked=1.9, trainer_queued=0.3)
+    assert found(history(SMALL, use, workers=24)) == {}
+
+
+def test_idle_workers_give_their_cores_back():
+    seen = history(BIG, second(88, 8, batch_cpu=0.05), workers=8, settings=Settings(loader_cores=8))
+    assert found(seen) == {"idle-workers": "--workers 2 --loader-cores 0"}
+
+
+def test_more_workers_are_advised_only_as_far_as_they_wait_on_io():
+    use = second(1, 2, steps=10, waiting=0.99, batch_cpu=0.08, batch_blocked=0.12)
+    assert found(history(machine(1, 2, 1), use, workers=2)) == {"slow-storage": "--workers 5"}
+
+
+def test_other_programs_load_is_a_note_and_no_diagnosis():
+    halved = {"main_run": 0.3, "main_queued": 0.7, "trainer_run": 2.4, "trainer_queued": 5.6}
+    seen = history(SMALL, second(8, 2, waiting=0.3, batch_cpu=0.005, worker_queued=1.9, **halved), workers=2)
+    assert found(seen) == {}
+    assert "note: Other programs took" in text(seen)
+
+
+def test_a_rank_with_slow_data_is_the_straggler():
+    def use(rank):
+        if rank:
+            return second(8, 2, waiting=0.6, batch_blocked=0.19)
+        return second(8, 2, main_run=0.4, trainer_run=3.2, batch_cpu=0.01)
+
+    seen = history(TWO_SOCKETS, use, workers=2, settings=Settings(ddp="socket"))
+    assert found(seen) == {"straggler": "--workers 6", "slow-storage": "--workers 6"}
+    assert "Rank 1 holds the others up" in text(seen)
+
+
+def test_even_ranks_and_independent_instances_have_no_straggler():
+    assert found(history(TWO_SOCKETS, second(8), settings=Settings(ddp=2))) == {}
+    seen = history(
+        TWO_SOCKETS,
+        lambda rank: second(8, main_run=1 if rank else 0.4),
+        settings=Settings(instances=2),
+        distributed=False,
+    )
+    assert found(seen) == {}
+
+
+def test_remote_memory_is_named_for_the_rank_that_has_it():
+    seen = history(TWO_SOCKETS, second(8), settings=Settings(ddp="socket"), pages={0: 9 << 30, 1: 1 << 30})
+    assert found(seen) == {"remote-memory": "--memory bind"}
+    assert "(rank 1) [remote-memory] - 9.0 GiB of 10.0 GiB (90%) lie on node 0" in text(seen)
+
+
+def test_one_process_over_two_sockets_gets_a_note():
+    seen = history(TWO_SOCKETS, second(16), pages={0: 9 << 30, 1: 1 << 30})
+    assert found(seen) == {}
+    assert "spans 2 sockets" in text(seen)
+
+
+def test_real_pages_are_remote_for_cpus_said_to_be_on_another_node():
+    if not os.path.exists("/proc/self/numa_maps"):
+        pytest.skip("this kernel has no NUMA support")
+    hardware = machine(sockets=1, cores=os.cpu_count(), threads=1)
+    nodes = (NumaNode(0, frozenset(), True, {}), NumaNode(999, hardware.cpus, True, {}))
+    scene = Scene("", hardware._replace(nodes=nodes))
+    held = b"\1" * (128 << 20)
+    sample = Sampler(os.getpid(), scene).sample()
+    (view,) = sample.views.values()
+    assert scene.remote_bytes(view) >= len(held)
+    seen = History(scene)
+    for start in range(3):
+        seen.add(sample._replace(frame=replace(sample.frame, start=start, seconds=1)))
+    assert found(seen)["remote-memory"] == "--memory bind"
+
+
+@pytest.mark.parametrize(
+    ("workers", "counts", "expected"),
+    [
+        (2, {"main_run": 1, "trainer_run": 8, "worker_run": 0.2}, None),
+        (2, {"main_run": 0.3, "trainer_run": 2.4, "worker_run": 2}, "starved-loader"),
+        (2, {"main_run": 0.3, "trainer_run": 2.4, "worker_disk_seconds": 1.8}, "slow-storage"),
+        (8, {"main_run": 1, "trainer_run": 7.7, "worker_run": 0.3}, "idle-workers"),
+        (24, {"main_run": 0.3, "trainer_run": 2, "worker_run": 6, "worker_queued": 17}, "oversubscribed"),
+        (0, {"main_run": 1, "trainer_run": 1.1}, "serial-phase"),
+    ],
+)
+def test_from_outside(workers, counts, expected):
+    seen = history(SMALL, Tally(worker_seconds=workers, **counts), workers=workers, outside=True)
+    assert list(found(seen)) == ([expected] if expected else [])
