@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_BINDING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+BINDING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # All that creates a process, or a thread outside OpenMP.
 _STARTERS = {
     "os": ("system", "posix_spawn", "posix_spawnp", "execv", "execve"),
@@ -24,21 +24,10 @@ _STARTERS = {
 }
 
 
-def call_before(owner: Any, name: str, callback: Callable[[], None]) -> None:
-    original, safe = getattr(owner, name), guarded(callback)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        safe()
-        return original(*args, **kwargs)
-
-    setattr(owner, name, wrapper)
-
-
 def protect(torch: Any, cpus: set[int]) -> None:
     # Intel's and LLVM's runtimes read their variables and pin the main thread only on first use.
     torch.get_num_threads()
-    for name in _BINDING:
+    for name in BINDING:
         os.environ.pop(name, None)  # so that a second runtime, or a child's, does not pin again
     pinned = os.sched_getaffinity(0)
 

@@ -11,8 +11,10 @@ import os
 import sys
 
 from . import inheritance, pulse
+from .crowding import Crowding
 from .events import on_worker_start
 from .imports import after_import, before_import
+from .inheritance import BINDING
 from .safety import guarded, is_main
 
 TYPE_CHECKING = False
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_BINDING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_UNPIN_SECONDS = 1.0
 
 
 class _Placement:
@@ -29,64 +29,44 @@ class _Placement:
         self.cpus, self.loader = set(config["cpus"]), set(config["loader"])
         self.own_cores, self.threads = config["own_cores"], config["threads"]
         self.automatic, self.ours = config["automatic"], config["ours"]
-        self.unpinning = False
+        self.adaptive_spin = config["adaptive_spin"]
 
     def drop_binding(self) -> None:
-        if any(name in os.environ for name in _BINDING):
-            for name in _BINDING:
-                os.environ.pop(name, None)
+        for name in BINDING:
+            os.environ.pop(name, None)
 
     def yield_to_script(self) -> None:
         """Before torch or numpy reads them: a thread count that the script or its wrapper has set wins."""
         kept = [name for name in _THREADS if name in self.ours and os.environ.get(name) == self.ours[name]]
-        changed = [name for name in _THREADS if name in self.ours and name not in kept]
-        if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(changed):
-            for name in kept:
-                del os.environ[name]
-                del self.ours[name]
-        theirs = any(os.environ.get(name) != self.ours.get(name) for name in _BINDING)
-        resized = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(changed)
+        resized = any(name in self.ours and name not in kept for name in _THREADS[:2])
+        for name in kept if resized else ():
+            del os.environ[name], self.ours[name]
+        theirs = any(os.environ.get(name) != self.ours.get(name) for name in BINDING)
         if self.automatic and (resized or theirs or os.sched_getaffinity(0) != self.cpus):
-            for name in _BINDING:
+            for name in BINDING:
                 if name in self.ours and os.environ.get(name) == self.ours.pop(name):
                     del os.environ[name]
             self.automatic = False
 
     def watch_torch(self, torch: Any) -> None:
-        if not self.automatic:
-            if any(name in os.environ for name in _BINDING):
-                inheritance.protect(torch, self.cpus)
+        bound = any(name in os.environ for name in BINDING)
+        if bound and not self.automatic:
+            inheritance.protect(torch, self.cpus)
+        pinned = bound and self.automatic
+        spare_threads = max(len(self.cpus) - self.threads + 1, 1) if self.adaptive_spin else 0
+        if self.threads == 1 or not (pinned or spare_threads):
             return
-        if not any(name in self.ours for name in _BINDING):
-            return
-        original = torch.set_num_threads
+        crowding = Crowding(pinned, spare_threads)
+        pulse.repeat(crowding.look)
+        if pinned:
+            original = torch.set_num_threads
 
-        def set_num_threads(count: int, /) -> None:
-            original(count)
-            if count != self.threads:
-                guarded(self.unpin)()
+            def set_num_threads(count: int, /) -> None:
+                original(count)
+                crowding.never_pin = torch.get_num_threads() != self.threads
 
-        set_num_threads.__doc__ = original.__doc__
-        torch.set_num_threads = set_num_threads
-        if self.loader == self.cpus:
-            iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
-            inheritance.call_before(iterator, "__init__", self.unpin)
-
-    def unpin(self) -> None:
-        """From now on. OpenMP pins each thread as it creates it, so new ones are looked for."""
-        if not self.unpinning:
-            self.unpinning = True
-            pulse.repeat(self.widen_threads)
-
-    def widen_threads(self) -> float:
-        whole = os.sched_getaffinity(os.getpid())
-        for thread in map(int, os.listdir("/proc/self/task")):
-            try:
-                if len(whole) > 1 == len(os.sched_getaffinity(thread)):
-                    os.sched_setaffinity(thread, whole)
-            except OSError:
-                continue  # it has ended
-        return _UNPIN_SECONDS
+            set_num_threads.__doc__ = original.__doc__
+            torch.set_num_threads = set_num_threads
 
     def place_worker(self, worker: int, workers: int) -> None:
         # More workers than spare CPUs would queue there, where under plain python they could use all.

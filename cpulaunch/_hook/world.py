@@ -43,9 +43,13 @@ class _Checks:
 
     def note_joining(self, c10d: Any) -> None:
         """A script may leave its group again, and train on alone on purpose."""
-        from .inheritance import call_before
+        original = c10d._new_process_group_helper
 
-        call_before(c10d, "_new_process_group_helper", lambda: setattr(self, "joined", True))
+        def joining(*args: Any, **kwargs: Any) -> Any:
+            self.joined = True
+            return original(*args, **kwargs)
+
+        c10d._new_process_group_helper = joining
 
     def read(self, iterator: Any, batch: Any, waited: float) -> None:
         # The last one before the first step is the training's; earlier ones may be a validation's.

@@ -82,7 +82,7 @@ def _with_launch_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _function(name: str) -> Callable[..., Any]:
-    return _launch if name == "run" else getattr(import_module(f"cpulaunch.cli.{name}"), name)  # type: ignore[no-any-return]
+    return _launch if name == "run" else getattr(import_module(f"cpulaunch.cli.{name}"), name)
 
 
 def _command(function: Callable[..., Any]) -> Any:

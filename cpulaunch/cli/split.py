@@ -13,6 +13,7 @@ from typing import Any
 
 from cpulaunch.cli.invocation import Invocation
 from cpulaunch.errors import UserError, nearest, shown
+from cpulaunch.model import Note
 from cpulaunch.settings import OPTIONS
 from cpulaunch.settings.option import SWITCH_WORDS, Option
 
@@ -51,7 +52,7 @@ def split(words: Sequence[str], own: Mapping[str, int]) -> tuple[Invocation, lis
             given[option.name] = False
         else:
             foreign.append((flag, _foreign_value(flag, value, rest, own)))
-    notes = []
+    notes: list[Note] = []
     if foreign:
         from cpulaunch.cli.dropin import translate
 

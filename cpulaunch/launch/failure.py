@@ -12,6 +12,7 @@ from cpulaunch.probe.root import Root
 
 # A rank that fails closes its connections first and exits last, so its peers can die before it does.
 _CAUSE_SECONDS = 5.0
+AFTER_LOST_PEER = " after losing a peer"
 _LOST_PEER = (
     "Connection closed by peer",
     "Connection reset by peer",
@@ -64,7 +65,7 @@ class FirstFailure:
             return False
         self._first = first = (causes or self._deaths)[0]
         self.decide_at, self.status = None, first.status
-        self.summary = f"{first.label} {self._how(first)}"
+        self.summary = f"{first.label} {self._how(first)}{AFTER_LOST_PEER if first.lost_a_peer else ''}"
         return True
 
     def report(self) -> str:

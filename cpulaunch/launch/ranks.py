@@ -30,10 +30,15 @@ def run_ranks(
     """Starts this node's ranks once, as part of `world`; without one, as independent processes."""
     settings, ranks = job.settings, job.plan.ranks
     several = len(ranks) > 1 or (world is not None and world.size > 1)
+    # Where torch's @record writes a traceback. The rank prints it too, so only --log-dir keeps the file.
+    temporary = f"{ranks[0].env.get('TMPDIR') or job.environ.get('TMPDIR') or '/tmp'}/{os.urandom(8).hex()}-"
+    error_stem = os.path.join(os.path.abspath(settings.log_dir), "") if settings.log_dir else temporary
     children = []
     for index, rank in enumerate(ranks):
         number = world.first_rank + index if world else rank.rank
         variables = rank_variables(world, index, len(ranks), settings) if world else {}
+        if world:
+            variables["TORCHELASTIC_ERROR_FILE"] = f"{error_stem}rank{number}.error.json"
         # Behind a pipe, Python would hold its output back.
         variables = {
             "PYTHONUNBUFFERED": job.environ.get("PYTHONUNBUFFERED", "1"),
@@ -53,7 +58,11 @@ def run_ranks(
                 wrapped=job.target is not None and job.target.kind in ("shell", "executable"),
             )
         )
-    return supervise(children, settings, orders_fd, on_failure, world.restart_count if world else attempt)
+    outcome = supervise(children, settings, orders_fd, on_failure, world.restart_count if world else attempt)
+    for child in children if world and not settings.log_dir else ():
+        with contextlib.suppress(OSError):
+            os.remove(child.env["TORCHELASTIC_ERROR_FILE"])
+    return outcome
 
 
 @contextlib.contextmanager

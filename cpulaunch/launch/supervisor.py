@@ -83,7 +83,7 @@ class Supervisor:
         self._finish_output()
         return Outcome(self._failure.status, self._failure.summary, self._signalled)
 
-    def _start(self, children: Sequence[Child], handled: list[int], attempt: int) -> None:
+    def _start(self, children: Sequence[Child], handled: Sequence[int], attempt: int) -> None:
         logs = [open_logs(self._settings.log_dir, child.label, attempt) for child in children]
         signal.pthread_sigmask(signal.SIG_BLOCK, handled)
         for child, files in zip(children, logs):

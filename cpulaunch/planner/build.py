@@ -10,7 +10,7 @@ from cpulaunch.model import Note, Plan, RankPlan, Situation
 from cpulaunch.planner.allocator import Allocator, plan_allocator
 from cpulaunch.planner.features import plan_features
 from cpulaunch.planner.memory import numactl_prefix, plan_memory
-from cpulaunch.planner.openmp import NAMES, OpenMP, choose_openmp, plan_binding, plan_spin
+from cpulaunch.planner.openmp import NAMES, OpenMP, choose_openmp, plan_binding, plan_spin, spin_adapts
 from cpulaunch.planner.placement import place
 from cpulaunch.planner.variables import preloaded, preloaded_allocator, thread_variables, users_value
 from cpulaunch.planner.world import World, rank_variables
@@ -56,6 +56,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 "own_cores": settings.loader_cores > 0,
                 "threads": share.threads,
                 "automatic": binding.automatic,
+                "adaptive_spin": spin_adapts(situation, settings.spin, openmp.family),
                 "ours": {
                     name: value
                     for name, value in {**threads, **binding.env}.items()

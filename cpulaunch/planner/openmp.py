@@ -202,3 +202,11 @@ def plan_spin(situation: Situation, spin: int | str, family: str, notes: list[No
     if isinstance(spin, int):
         return {own: str(spin * _SPINS_PER_MILLISECOND if family == "gnu" else spin)}
     return {} if family == "gnu" or {own, "OMP_WAIT_POLICY"} & {*theirs} else {own: _KMP_BLOCKTIME}
+
+
+def spin_adapts(situation: Situation, spin: int | str, family: str) -> bool:
+    """Whether the hook may stop the spinning on crowded CPUs. The other runtimes yield by themselves."""
+    chosen = spin != "auto" or any(
+        users_value(situation, name) for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
+    )
+    return family == "gnu" and not chosen

@@ -38,5 +38,6 @@ def rank_variables(world: World, local_rank: int, local_size: int, settings: Set
         "TORCHELASTIC_RESTART_COUNT": world.restart_count,
         "TORCHELASTIC_MAX_RESTARTS": settings.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2",
     }
     return {name: str(value) for name, value in values.items()}

@@ -35,8 +35,8 @@ class Cgroups:
         """The allowed `cpus` or `mems`."""
         names = (
             f"cpuset.{resource}.effective",
-            f"cpuset.effective_{resource}",
             f"cpuset.{resource}",
+            f"cpuset.effective_{resource}",
             resource,
         )
         for folder in self.folders("cpuset"):

@@ -1,0 +1,97 @@
+"""Makes the compute threads give way while other processes want their CPUs.
+
+An idle OpenMP thread spins for milliseconds, which is fastest on cores of one's own. Beside busy
+DataLoader workers or another job it burns their time, and a pinned thread that waits holds up all others.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import time
+
+from . import pulse
+
+_LOOK_SECONDS = 0.25
+# Shares of the time that the main thread could have run but had no CPU.
+_CROWDED, _CALM = 0.12, 0.04
+_CALM_LOOKS = 8
+
+
+def _seconds_queued() -> float:
+    with open("/proc/self/schedstat", "rb") as file:
+        return int(file.read().split()[1]) / 1e9
+
+
+def _thread_masks() -> dict[int, set[int]]:
+    masks = {}
+    for thread in map(int, os.listdir("/proc/self/task")):
+        try:
+            masks[thread] = os.sched_getaffinity(thread)
+        except OSError:
+            continue  # it has ended
+    return masks
+
+
+class Crowding:
+    def __init__(self, pinned: bool, spare_threads: int) -> None:
+        """`spare_threads` more than torch's make a team larger than the CPUs; 0 leaves spinning alone."""
+        self._pinned, self._spare_threads = pinned, spare_threads
+        self._pins: dict[int, set[int]] = {}
+        self._ballast: _thread.LockType | None = None
+        self._calm_looks = _CALM_LOOKS
+        self._measurable = os.access("/proc/self/schedstat", os.R_OK)
+        self._last = (time.monotonic(), _seconds_queued() if self._measurable else 0.0)
+        self.never_pin = False
+
+    def look(self) -> float:
+        if self._measurable:
+            (then, before), self._last = self._last, (time.monotonic(), _seconds_queued())
+            queued = (self._last[1] - before) / max(self._last[0] - then, _LOOK_SECONDS)
+            if queued > (_CALM if self._calm_looks < _CALM_LOOKS else _CROWDED):
+                self._calm_looks = 0
+            else:
+                self._calm_looks += 1
+        crowded = self._calm_looks < _CALM_LOOKS
+        if self._pinned:
+            self._set_pinned(not (crowded or self.never_pin))
+        if self._spare_threads:
+            self._set_spinning(not crowded)
+        return _LOOK_SECONDS
+
+    def _set_pinned(self, pinned: bool) -> None:
+        if pinned:
+            changes, self._pins = self._pins, {}
+        else:
+            # OpenMP pins each thread as it creates it, so new ones are looked for each time.
+            whole = os.sched_getaffinity(os.getpid())
+            narrow = {thread: mask for thread, mask in _thread_masks().items() if len(mask) == 1 < len(whole)}
+            self._pins.update(narrow)
+            changes = dict.fromkeys(narrow, whole)
+        for thread, mask in changes.items():
+            if os.path.exists(f"/proc/self/task/{thread}"):
+                try:  # noqa: SIM105
+                    os.sched_setaffinity(thread, mask)
+                except OSError:
+                    pass
+
+    def _set_spinning(self, spinning: bool) -> None:
+        if spinning and self._ballast:
+            self._ballast.release()
+            self._ballast = None
+        elif not spinning and not self._ballast:
+            self._ballast = _thread.allocate_lock()
+            self._ballast.acquire()
+            pulse.repeat(lambda held=self._ballast: self._hold_idle_team(held))  # type: ignore[misc]
+
+    def _hold_idle_team(self, released: _thread.LockType) -> None:
+        """GNU OpenMP reads its spin count once, but all but stops spinning while it has more threads than
+        CPUs. A sleeping team gives it those, and goes when the thread that made it ends."""
+        import ctypes
+
+        with open("/proc/self/maps", errors="replace") as maps:
+            paths = {line.split(None, 5)[-1].strip() for line in maps if "/libgomp" in line}
+        do_nothing = ctypes.CDLL(None).getpid
+        for path in paths:
+            ctypes.CDLL(path).GOMP_parallel(do_nothing, None, self._spare_threads + 1, 0)
+        released.acquire()

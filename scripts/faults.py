@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""Kills a rank, a worker or the launcher at a random moment, and checks the status and what is left.
+
+    python scripts/faults.py [--count 200] [--seed 0] [--torch]
+
+With --torch the ranks really train over gloo, with DataLoader workers.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+# Like a DataLoader, a rank fails with status 1 when its worker dies.
+STAND_IN = """
+import os, sys, time
+if os.fork() == 0:
+    time.sleep(600)
+os.wait()
+sys.exit(1)
+"""
+VICTIMS = ("rank", "worker", "launcher", "supervisor")
+PATIENCE = 90
+
+
+def members(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("FAULT_MARK") == mark:
+                found.append(process)
+    return found
+
+
+def find_victim(launcher, kind, mark, chance):
+    """Waits until a process of that kind exists."""
+    deadline = time.monotonic() + PATIENCE
+    while kind != "launcher" and time.monotonic() < deadline:
+        with contextlib.suppress(psutil.Error):
+            supervisors = launcher.children()
+            scripts = [process for process in members(mark) if "CPULAUNCH_EXPORTS" in process.environ()]
+            pythons = [process for process in scripts if "python" in process.name()]
+            workers = [process for process in pythons if process.parent() in pythons]
+            ranks = [process for process in pythons if process not in workers]
+            if found := {"supervisor": supervisors, "rank": ranks, "worker": workers}[kind]:
+                return chance.choice(found)
+        time.sleep(0.005)
+    return launcher
+
+
+def one_fault(seed, target, longest_delay):
+    """None, or what went wrong."""
+    chance, mark = random.Random(seed), f"{os.getpid()}-{seed}"
+    kind = chance.choice(VICTIMS)
+    number = (
+        signal.SIGKILL
+        if kind in ("supervisor", "worker")
+        else chance.choice([signal.SIGKILL, signal.SIGTERM])
+    )
+    wrapper = chance.choice([[], ["bash", "-c", '"$@"; exit $?', "bash", sys.executable]])
+    command = [sys.executable, "-m", "cpulaunch", "--ddp", str(chance.randint(2, 3)), *wrapper, *target]
+    with tempfile.TemporaryFile() as log:
+        launcher = subprocess.Popen(command, env={**os.environ, "FAULT_MARK": mark}, stdout=log, stderr=log)
+        time.sleep(chance.uniform(0, longest_delay))
+        find_victim(psutil.Process(launcher.pid), kind, mark, chance).send_signal(number)
+        try:
+            code = launcher.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            code = None
+        deadline = time.monotonic() + 10
+        while (left := members(mark)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for process in left:
+            process.kill()
+        status = 128 - code if code and code < 0 else code
+        if left or status != (1 if kind == "worker" else 128 + number):
+            log.seek(0)
+            tail = log.read().decode(errors="replace")[-600:]
+            return f"seed {seed}: {number.name} to a {kind} gave status {status} and left {len(left)}\n{tail}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--torch", action="store_true")
+    args = parser.parse_args()
+    wrong = 0
+    with tempfile.TemporaryDirectory() as folder:
+        stand_in = Path(folder, "stand_in.py")
+        stand_in.write_text(STAND_IN)
+        training = [str(Path(__file__).parent / "workloads/train.py"), "loader", "--seconds", "600"]
+        for seed in range(args.seed, args.seed + args.count):
+            if problem := one_fault(seed, *((training, 10) if args.torch else ([str(stand_in)], 0.4))):
+                wrong += 1
+                print(problem, flush=True)
+    print(f"{args.count} faults, {wrong} wrong")
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,27 @@
+"""cpulaunch in an environment of its own, as pipx and `uv tool` install it."""
+
+import os
+import subprocess
+import sys
+import venv
+
+from tests.running import REPOSITORY
+
+
+def test_a_wheel_installed_as_a_tool_runs_the_script_under_the_active_python(launch, tmp_path):
+    def run(*words):
+        subprocess.run([sys.executable, "-m", *map(str, words)], check=True, capture_output=True)
+
+    run("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, REPOSITORY)
+    tool, active, other = (tmp_path / name for name in ("tool", "active", "other"))
+    for folder in (tool, active, other):
+        venv.create(folder, symlinks=True)
+    run("pip", "--python", tool / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (tool / "pipx_metadata.json").write_text("{}")
+
+    script = (
+        "import cpulaunch; print(sys.prefix, cpulaunch.should_stop(), cpulaunch.__file__.split('/lib/')[0])"
+    )
+    options = {"command": [tool / "bin/cpulaunch"], "env": {"PATH": f"{active}/bin:{os.environ['PATH']}"}}
+    assert launch("job.py", script=script, **options).succeeds().out == f"{active} False {tool}\n"
+    assert launch("--python", other / "bin/python", "job.py", **options).out == f"{other} False {tool}\n"

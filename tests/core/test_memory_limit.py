@@ -1,0 +1,66 @@
+"""Jobs in a real memory cgroup."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.root import Root
+from tests.running import wait_until
+
+LIMIT = 1000 << 20
+
+# Frees 550 MB in blocks that small survivors keep apart, then needs 750 MB in one piece.
+FRAGMENTING = """
+    blocks, survivors = [], []
+    for _ in range(14):
+        blocks.append(bytearray(b"x") * (40 << 20))
+        survivors.append(bytearray(100_000))
+    del blocks
+    time.sleep(0.5)
+    whole = bytearray(b"x") * (750 << 20)
+"""
+
+
+@pytest.fixture
+def limited(tmp_path):
+    """A command prefix that runs in a new cgroup below ours."""
+    parents = Cgroups(Root()).folders("memory")
+    folder = Path(parents[0] if parents else "/nonexistent", f"cpulaunch-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("cannot make a memory cgroup")
+    try:
+        files = [
+            folder / name for name in ("memory.max", "memory.limit_in_bytes") if (folder / name).exists()
+        ]
+        if not files or len(Path("/proc/swaps").read_text().splitlines()) > 1:
+            pytest.skip("needs the memory controller, and no swap")
+        files[0].write_text(str(LIMIT))
+        yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
+    finally:
+        wait_until(lambda: not (folder / "cgroup.procs").read_text(), "the cgroup to empty")
+        folder.rmdir()
+
+
+@pytest.mark.parametrize("allocator", ["auto", "jemalloc", "tcmalloc", "mimalloc"])
+def test_a_job_that_fits_under_plain_python_fits(limited, launch, allocator):
+    launch("job.py", script=FRAGMENTING, prefix=limited, command=[sys.executable]).succeeds()
+    run = launch("--allocator", allocator, "job.py", prefix=limited)
+    if "not installed" in run.err:
+        pytest.skip(f"{allocator} is not installed")
+    assert run.status == 0, run.err
+
+
+def test_without_the_guard_that_job_would_be_killed(limited, launch):
+    assert launch(sys.executable, "-E", "job.py", script=FRAGMENTING, prefix=limited).status == 137
+
+
+def test_an_oom_kill_of_a_rank_is_named(limited, launch):
+    script = f"bytearray(b'x') * {2 * LIMIT} if RANK else time.sleep(600)"
+    run = launch("--ddp", 2, "job.py", script=script, prefix=limited)
+    assert run.status == 137
+    assert "rank 1 was killed by SIGKILL: out of memory" in run.err
