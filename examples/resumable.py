@@ -58,9 +58,8 @@ def main():
         torch.save(
             {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.checkpoint
         )
-        print(
-            f"run {os.environ.get('CPULAUNCH_RESTART_COUNT', 0)}: steps {first_step} to {step} of {args.steps}"
-        )
+        restarts = os.environ.get("CPULAUNCH_RESTART_COUNT", 0)
+        print(f"run {restarts}: steps {first_step} to {step} of {args.steps}")
         if step >= args.steps:
             cpulaunch.done()
     if distributed:

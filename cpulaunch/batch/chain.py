@@ -18,13 +18,13 @@ from cpulaunch.textfile import read_text
 
 VERSION = 1
 _KEEP_SECONDS = 90 * 86400
-_OWN_FILE = re.compile(r"job-.*\.(json|new|done|rank\d+)")
+_OWN_FILE = re.compile(r"job-.*\.(json|new|done|world|rank\d+)")
 
 
 class Link(NamedTuple):
     restarts: int = 0
     script: str = ""
-    ranks: int = 0  # DDP ranks on the first node
+    ranks: int = 0  # DDP ranks on all nodes; 0 when unknown
 
 
 def _folder(environ: Mapping[str, str]) -> Path:
@@ -51,6 +51,8 @@ class Chain:
         passed = environ.get(RESTART_COUNT, "").strip()
         self.restarts = max(self.previous.restarts, known or 0, int(passed) if passed.isdecimal() else 0)
         self.done_file = self._path(scheduler.id, f"{self.restarts}.done")
+        # The first rank writes WORLD_SIZE here: only the nodes together know it.
+        self.world_file = self._path(scheduler.id, f"{self.restarts}.world")
 
     def _path(self, job_id: str, ending: str) -> Path:
         cluster = zlib.crc32(os.fsencode(self._scheduler.title + self._scheduler.cluster))
@@ -75,6 +77,12 @@ class Chain:
         draft.write_text(json.dumps({"version": VERSION, **link._asdict()}))
         draft.replace(self._path(job_id, "json"))
 
+    def world_size(self) -> int:
+        try:
+            return self.previous.ranks or int(self.world_file.read_text())
+        except (OSError, ValueError):
+            return 0
+
     def is_done(self) -> bool:
         # A listing, since NFS caches that a name is missing.
         return self.done_file.name in self._names()
@@ -94,8 +102,9 @@ class Chain:
             return []
 
     def tidy(self) -> None:
+        own = (self.done_file, self.world_file)
         for name in filter(_OWN_FILE.fullmatch, self._names()):
             path = self._folder / name
             with contextlib.suppress(OSError):
-                if path == self.done_file or path.stat().st_mtime < time.time() - _KEEP_SECONDS:
+                if path in own or path.stat().st_mtime < time.time() - _KEEP_SECONDS:
                     path.unlink()

@@ -49,8 +49,12 @@ def compose(
         raise UserError(f"--log: {shown(log, 200)} is not a file in an existing folder; check the path")
     if request.nodes > 1 and not settings.get("ddp") and not settings.get("instances"):
         say(f"without --ddp the script runs on one of the {request.nodes} nodes")
-    if not setup:  # set-up lines may choose another Python
-        settings = {**settings, "python": choose_python(settings.get("python"), os.environ)}
+    python = choose_python(settings.get("python"), os.environ)
+    folder = os.path.dirname(python)
+    if setup and not settings.get("python"):  # by name, so that a `conda activate` among the lines wins
+        names = (name for name in ("python", "python3") if os.path.exists(os.path.join(folder, name)))
+        python = next(names, python)
+    settings = {**settings, "python": python}
     return render(
         scheduler,
         request,
@@ -58,6 +62,7 @@ def compose(
         flags=[*to_flags(settings), *(["--no-python"] if no_python else [])],
         target=["--", *target.words] if target.name.startswith("-") else target.words,
         directory=_directory(),
+        python_folder=folder,
         setup=setup,
         log=log,
     )

@@ -183,16 +183,14 @@ class Keeper:
 
     def _final(self, status: int) -> int:
         if status == REQUEUE_STATUS and self._scheduler.needs_our_exit:
-            say(
-                f"the script's status {status} would make {self._scheduler.title} run it again; exiting with 1"
-            )
+            say(f"{self._scheduler.title} would requeue on the script's status {status}; exiting with 1")
             return 1
         return status
 
     def _leave_link(self, job_id: str) -> bool:
         try:
             if self._policy.rank == 0:
-                self._chain.leave(job_id, self._link)
+                self._chain.leave(job_id, self._link._replace(ranks=self._chain.world_size()))
         except OSError as error:
             say(f"cannot record this run for the next: {error}")
             return False

@@ -14,6 +14,7 @@ from cpulaunch.batch.keeper import Keeper, Policy
 from cpulaunch.batch.request import default_margin
 from cpulaunch.batch.schedulers.base import RESTART_COUNT, Scheduler, signal_numbers
 from cpulaunch.batch.schedulers.known import named
+from cpulaunch.cluster.layout import sites_of
 from cpulaunch.console import counted, say
 from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.job import Job, prepare
@@ -39,9 +40,9 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
     policy, deadline = _schedule(settings, scheduler, outer.rank if outer else 0)
     if policy.rank == 0:
         _announce(scheduler, policy, deadline, chain.restarts)
-    job = _guarded(job, scheduler, policy)
+    job = _guarded(job, scheduler, policy, chain)
     job = job.with_env({RESTART_COUNT: str(chain.restarts), DONE_FILE: str(chain.done_file)})
-    link = Link(chain.restarts + 1, _script(job), len(job.plan.ranks) if job.plan.mode == "ddp" else 0)
+    link = Link(chain.restarts + 1, _script(job))
     with contextlib.ExitStack() as stack:
         if policy.rank == 0:
             stack.callback(chain.tidy)
@@ -57,14 +58,20 @@ def _script(job: Job) -> str:
 
 def _with_earlier_rank_count(job: Job, previous: Link) -> Job:
     """Another count would be another global batch size."""
-    if (
-        job.plan.mode != "ddp"
-        or previous.script != _script(job)
-        or previous.ranks in (0, len(job.plan.ranks))
-    ):
+    ranks = previous.ranks
+    if not ranks or not job.settings.ddp or job.situation.outer or previous.script != _script(job):
         return job
-    say(f"keeping the {counted(previous.ranks, 'rank')} per node that this job began with")
-    replanned = prepare(replace(job.settings, ddp=previous.ranks), job.target, job.environ)
+    nodes = len(sites_of(job)) or 1
+    per_node, left_over = divmod(ranks, nodes)
+    began = f"the {counted(ranks, 'rank')} that this job began with"
+    if left_over:
+        say(f"{nodes} nodes cannot share {began} evenly; the global batch size may change")
+        return job
+    if per_node != len(job.plan.ranks):
+        say(f"keeping {began}")
+    elif nodes == 1:
+        return job
+    replanned = prepare(replace(job.settings, ddp=per_node), job.target, job.environ)
     return replace(replanned, profile=job.profile, extra_env=job.extra_env)
 
 
@@ -95,11 +102,16 @@ def _announce(scheduler: Scheduler, policy: Policy, deadline: float, restarts: i
         say(f"restart {restarts} of at most {policy.limit}; the walltime warning comes in {warn_in}")
 
 
-def _guarded(job: Job, scheduler: Scheduler, policy: Policy) -> Job:
+def _guarded(job: Job, scheduler: Scheduler, policy: Policy, chain: Chain) -> Job:
     stops = signal_numbers("SIGTERM", "SIGHUP", *scheduler.warnings, *scheduler.kill_notices) | {
         policy.warning
     }
-    config = {"warning": policy.warning, "stop_signals": sorted(stops), "time_to_save": policy.time_to_save}
+    config = {
+        "warning": policy.warning,
+        "stop_signals": sorted(stops),
+        "time_to_save": policy.time_to_save,
+        "world_file": str(chain.world_file),
+    }
     # A rank that has died of the warning must not cut another's save short.
     settings = replace(job.settings, grace=max(job.settings.grace, policy.margin))
     return replace(job, settings=settings).with_hook("walltime", config)

@@ -64,6 +64,7 @@ def render(
     flags: Sequence[str],
     target: Sequence[str],
     directory: str,
+    python_folder: str,
     setup: Sequence[str] = (),
     log: str | None = None,
 ) -> bytes:
@@ -78,6 +79,7 @@ def render(
         f"{SIGNATURE} for {scheduler.title}.",
         *(scheduler.requeue_lines if request.requeue else ()),
         f"cd {quoted(directory)} || exit",
+        f'export PATH={quoted(python_folder)}:"$PATH"',
         # Not a directive: each scheduler has its own patterns and quoting for that path.
         *([f"exec >>{quoted(log)} 2>&1"] if log else []),
     ]

@@ -4,7 +4,7 @@
 #   sudo scripts/rigs/slurm.sh DIR [COMMAND...]     COMMAND (default: a shell) runs on n1
 #   sudo DIR/enter COMMAND...                       meanwhile, from another terminal
 #
-# Jobs in the partition "urgent" preempt those in "main".
+# Jobs in the partition "urgent" preempt those in "main", which Slurm requeues, and in "spot", which it cancels.
 set -euo pipefail
 PACKAGES="slurmctld slurmd slurm-client munge"
 . "$(dirname "$0")/two_hosts.sh"
@@ -35,6 +35,7 @@ PreemptMode=REQUEUE
 ReturnToService=2
 NodeName=n[1-2] Sockets=1 CoresPerSocket=2 ThreadsPerCore=1 RealMemory=4096
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
+PartitionName=spot Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 CONF
 }

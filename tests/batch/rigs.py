@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 from tests.batch.support import CPULAUNCH, PATIENCE, REPOSITORY, clean_environment, text_of, wait_for, write
 
 EXAMPLE = REPOSITORY / "examples" / "resumable.py"
-STEPS = 600
+STEPS = 250
 # One group for both rigs: they share the uninterrupted run, and would compete for the CPUs.
 shared_rig = pytest.mark.xdist_group("real-schedulers")
 
@@ -68,9 +69,9 @@ class Login:
     def log(self):
         return text_of(self.folder / "log")
 
-    def wait_for_log(self, text, count=1):
+    def wait_for_log(self, text, count=1, seconds=PATIENCE):
         try:
-            wait_for(lambda: self.log.count(text) >= count, pause=0.1)
+            wait_for(lambda: self.log.count(text) >= count, seconds, pause=0.1)
         except AssertionError:
             pytest.fail(f"{text!r} did not come {count} times in:\n{self.log}")
 
@@ -80,7 +81,8 @@ class Login:
             self.folder / "train.sh",
             f"""
             #!/bin/bash
-            [ "$(grep -c ': steps ' log)" -ge 2 ] && pause=0 || pause=0.2
+            trained=$(grep ': steps ' log | grep -cvE 'steps ([0-9]+) to \\1 ')
+            [ "$trained" -ge 2 ] && pause=0 || pause=0.2
             {sys.executable} {EXAMPLE} --steps {STEPS} --pause $pause
             """,
         )
@@ -102,7 +104,9 @@ def _uninterrupted():
 
 
 def assert_weights_of_an_uninterrupted_run(login):
-    assert login.log.count(": steps ") >= 3, login.log
+    spans = re.findall(r": steps (\d+) to (\d+)", login.log)
+    assert sum(first != last for first, last in spans) >= 3, login.log
+    assert "2 ranks on 2 nodes" in login.log
     tensors = _tensor_bytes(login.folder / "checkpoint.pt")
     assert len(tensors) == 8  # two layers' weights and biases, and their momentum
     assert tensors == _uninterrupted()

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def rendered(name, /, **request):
         flags=["--ddp=socket", "--requeue=21"],
         target=["train.py", "--title", "first try"],
         directory="/home/ada/my project",
+        python_folder="/opt/env/bin",
         setup=["module load python/3.11"],
         log="train.log",
     ).decode()
@@ -197,6 +199,17 @@ def test_bad_input_is_one_line(torque, words, cause):
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
     assert cause in result.stderr
     assert (torque.folder / "train.py").read_text() == "pass"
+
+
+def test_the_python_at_submission_runs_the_job_unless_a_setup_line_activates_another(torque):
+    other = torque.folder / "other" / "python"
+    other.parent.mkdir()
+    other.symlink_to(sys.executable)
+    name = write(torque.folder / "show.py", "import os, sys; print(os.path.dirname(sys.executable))")
+    for line, expected in (("true", Path(sys.executable)), (f"PATH={other.parent}:$PATH", other)):
+        torque.batch("--quiet", "--setup", line, name)
+        torque.start()
+        assert (torque.finish(), torque.output) == (0, f"{expected.parent}\n")
 
 
 def test_the_script_goes_to_stdout_or_a_file_and_is_not_submitted(torque):

@@ -194,13 +194,20 @@ def test_a_refused_successor_is_reported(torque):
 
 
 def test_a_requeued_job_keeps_its_rank_count(torque):
-    job_id = submit(
-        torque, "--requeue", "5", "--ddp", "1", source="import os; print('of', os.environ['WORLD_SIZE'])"
-    )
-    Chain(Torque(job_id, torque.env), torque.env).leave(job_id, Link(1, "train.py", 2))
+    source = SAVES_ON_WARNING.replace('open("ready", "w").close()', "note('of ' + os.environ['WORLD_SIZE'])")
+    submit(torque, "--requeue", "5", "--ddp", "2", source=source)
+    job = torque.start()
+    wait_for(lambda: events(torque) == ["of 2"] * 2)
+    job.send_signal(signal.SIGUSR1)
+    torque.finish()
+    (second,) = torque.queued()
+    # As if the next node had one socket only.
+    torque.mark({**second, "script": second["script"].replace("--ddp=2", "--ddp=1")}, queued=True)
+    (torque.folder / "finish").touch()
     torque.start()
     assert torque.finish() == 0
-    assert torque.output.count("of 2\n") == 2
+    assert events(torque).count("of 2") == 4
+    assert "keeping the 2 ranks" in torque.output
 
 
 def test_a_record_of_another_version_is_named(torque):

@@ -36,7 +36,7 @@ def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
     job = login.batch(
         *TWO_NODES, "--walltime", "1m", "--margin", "40", "--requeue", "9", login.slow_example()
     )
-    login.wait_for_log(": steps ", 2)
+    login.wait_for_log(f"to {rigs.STEPS} of", seconds=330)
     assert "JobState=COMPLETED" in final_record(login, job)
     rigs.assert_weights_of_an_uninterrupted_run(login)
 
@@ -70,8 +70,9 @@ def test_scancel_ends_the_chain(login):
     assert "saved" not in login.log
 
 
-def test_preemption_warns_every_rank_and_restarts_once(login):
-    job = login.batch(*TWO_NODES, "--walltime", "1h", "--requeue", "3", "train.py")
+@pytest.mark.parametrize("queue", ["main", "spot"])
+def test_preemption_warns_every_rank_and_restarts_once(login, queue):
+    job = login.batch(*TWO_NODES, "--queue", queue, "--walltime", "1h", "--requeue", "3", "train.py")
     login.wait_for_log("up rank", 2)
     login.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
     assert "Restarts=1" in final_record(login, job)

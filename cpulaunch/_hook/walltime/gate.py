@@ -41,7 +41,7 @@ class Gate:
             self._handlers[number] = self._get_handler(number)
             if self._handlers[number] not in (None, signal.SIG_IGN):
                 self._set_handler(number, self._arrive)
-        signal.signal, signal.getsignal = self._signal, self._getsignal  # type: ignore[assignment]
+        signal.signal, signal.getsignal = self._signal, self._getsignal
         os.register_at_fork(after_in_child=self._reopen)
 
     def _reopen(self) -> None:

@@ -10,6 +10,7 @@ from cpulaunch.batch.schedulers.base import Handover, Scheduler, Stop, clock_sec
 from cpulaunch.settings.walltime import clock
 
 _MAX_SIGNAL_SECONDS = 65535
+_SIGNAL_EARLY_SECONDS = 60  # Slurm may send it this much too soon
 
 
 def _quoted(text: str) -> str:
@@ -35,8 +36,13 @@ class Slurm(Scheduler):
             given("--account={}", request.account),
         ]
         if request.requeue:
-            seconds = min(request.margin, _MAX_SIGNAL_SECONDS)
-            lines += ["--requeue", "--open-mode=append", f"--signal=B:USR1@{seconds}"]
+            # Behind our own timer, for a node where scontrol does not answer.
+            seconds = min(request.margin - _SIGNAL_EARLY_SECONDS, _MAX_SIGNAL_SECONDS)
+            lines += [
+                "--requeue",
+                "--open-mode=append",
+                f"--signal=B:USR1@{seconds}" if seconds > 0 else None,
+            ]
         return lines
 
     @property
@@ -76,9 +82,7 @@ class Slurm(Scheduler):
         record = self._record()
         if not record or self._was_requeued(record):
             return Stop.ITS_DECISION
-        if _on_notice(record) or record.get("JobState") == "TIMEOUT" or record.get("Reason") == "TimeLimit":
-            return Stop.CUT_SHORT
-        return Stop.CANCELLED
+        return Stop.CUT_SHORT if _was_cut_short(record) else Stop.CANCELLED
 
     def preempted(self) -> bool:
         return _on_notice(self._record())
@@ -90,7 +94,8 @@ class Slurm(Scheduler):
     def requeue(self, restart_count: int) -> Handover:
         record = self._record()
         if not self._was_requeued(record):  # by the script's own handler
-            if record.get("JobState") == "CANCELLED":
+            # scontrol would bring a cancelled job back to life.
+            if record.get("JobState") in ("CANCELLED", "COMPLETING") and not _was_cut_short(record):
                 raise commands.CommandFailed("it was cancelled")
             commands.run(
                 ["scontrol", "requeue", self._own_task()], self.environ, timeout=commands.SUBMIT_SECONDS
@@ -100,6 +105,10 @@ class Slurm(Scheduler):
     def _own_task(self) -> str:
         array, task = (self.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))
         return f"{array}_{task}" if array and task else self.id
+
+
+def _was_cut_short(record: dict[str, str]) -> bool:
+    return _on_notice(record) or record.get("JobState") == "TIMEOUT" or record.get("Reason") == "TimeLimit"
 
 
 def _on_notice(record: dict[str, str]) -> bool:

@@ -8,6 +8,7 @@
 
 # Written by cpulaunch batch for Flux.
 cd '/home/ada/my project' || exit
+export PATH=/opt/env/bin:"$PATH"
 exec >>train.log 2>&1
 
 module load python/3.11

@@ -13,6 +13,7 @@
 
 # Written by cpulaunch batch for Grid Engine.
 cd '/home/ada/my project' || exit
+export PATH=/opt/env/bin:"$PATH"
 exec >>train.log 2>&1
 
 module load python/3.11

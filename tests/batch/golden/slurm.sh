@@ -9,10 +9,11 @@
 #SBATCH --account=lab
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@240
 
 # Written by cpulaunch batch for Slurm.
 cd '/home/ada/my project' || exit
+export PATH=/opt/env/bin:"$PATH"
 exec >>train.log 2>&1
 
 module load python/3.11

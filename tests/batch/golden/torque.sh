@@ -11,6 +11,7 @@
 # Written by cpulaunch batch for Torque.
 export CPULAUNCH_JOB_SCRIPT="${BASH_SOURCE[0]}"
 cd '/home/ada/my project' || exit
+export PATH=/opt/env/bin:"$PATH"
 exec >>train.log 2>&1
 
 module load python/3.11
