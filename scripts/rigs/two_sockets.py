@@ -143,7 +143,7 @@ def judge(runs: dict[str, dict]) -> bool:
         problems = [] if run["status"] == 0 else [f"exit status {run['status']}"]
         if [rank["rank"] for rank in run["ranks"]] != [0, 1]:
             problems.append("not two ranks")
-        if name != "control" and run["through_numactl"] != (name == "with numactl"):
+        if name != "control" and run["through_numactl"] != (2 if name == "with numactl" else 0):
             problems.append("bound in the other way")
         for rank in run["ranks"]:
             cpus = sorted({cpu for mask in rank["masks"] for cpu in mask})

@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 DATA_BYTES = 16 << 20
+NUMACTL_LOG = Path("/tmp/numactl.log")
 LAUNCH = [sys.executable, "-m", "cpulaunch"]
 
 
@@ -79,12 +80,20 @@ def collect(folder: str, status: int, **more: object) -> dict[str, object]:
 
 def launched(folder: str, extra: list[str]) -> dict[str, object]:
     os.mkdir(folder)
-    words = ["--ddp", "socket", __file__, "--rank", folder, *extra]
-    plan = json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))
-    status = subprocess.run([*LAUNCH, *words], stdout=sys.stderr).returncode
-    return collect(
-        folder, status, through_numactl=all("numactl" in rank["argv"][0] for rank in plan["ranks"])
-    )
+    command = [*LAUNCH, "--ddp", "socket", __file__, "--rank", folder, *extra]
+    status = subprocess.run(command, stdout=sys.stderr).returncode
+    return collect(folder, status, through_numactl=NUMACTL_LOG.read_text().count(f"--rank {folder}"))
+
+
+def log_numactl() -> str:
+    """Puts a stand-in first on PATH that notes each call. Gives the real one."""
+    real, stand_in = str(shutil.which("numactl")), Path("/tmp/bin/numactl")
+    stand_in.parent.mkdir()
+    stand_in.write_text(f'#!/busybox sh\necho "$@" >> {NUMACTL_LOG}\nexec {real} "$@"\n')
+    stand_in.chmod(0o755)
+    NUMACTL_LOG.touch()
+    os.environ["PATH"] = f"{stand_in.parent}:{os.environ['PATH']}"
+    return real
 
 
 def control(folder: str) -> dict[str, object]:
@@ -98,8 +107,10 @@ def main(arguments: list[str]) -> None:
     if arguments[:1] == ["--rank"]:
         report_rank(arguments[1], "--torch" in arguments)
         return
+    numactl = log_numactl()
     runs = {"control": control("control"), "with numactl": launched("numactl", arguments)}
-    subprocess.run(["/busybox", "mount", "--bind", "/dev/null", str(shutil.which("numactl"))], check=True)
+    shutil.rmtree("/tmp/bin")
+    subprocess.run(["/busybox", "mount", "--bind", "/dev/null", numactl], check=True)
     runs["without numactl"] = launched("direct", arguments)
     print(json.dumps(runs))
 

@@ -62,8 +62,8 @@ def test_torchrun_with_its_default_of_one_rank(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "--ninstances 1 --ncores-per-instance 1 --core-list {cpu} --rank -1 --disable-numactl --use_default_allocator",
-        "--cores-list {cpu}-{cpu} --memory-allocator default --omp-runtime default --multi-task-manager taskset",
+        "--ninstances 1 --ncores-per-instance 1 --core-list {cpu} --rank -1 --disable_numactl",
+        "--cores-list {cpu}-{cpu} --memory-allocator default --omp-runtime default --strategy scatter",
     ],
 )
 def test_a_line_of_run_cpu_or_ipexrun(tmp_path, line):

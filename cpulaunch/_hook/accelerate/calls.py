@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -74,6 +75,6 @@ def _only_wraps(module: Any) -> bool:
     """Whether the model is further in. These talk to other ranks or step optimizers: never run them twice."""
     if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
         return True
-    # Under DDP, Lightning sends its whole training_step through `forward`.
-    redirected = "forward" in vars(module) and hasattr(type(module), "training_step")
+    # Under DDP, Lightning sends its whole training_step through `forward`, which is then no bound method.
+    redirected = type(vars(module).get("forward")) is FunctionType and hasattr(type(module), "training_step")
     return redirected or type(module).__name__ == "FullyShardedDataParallel"

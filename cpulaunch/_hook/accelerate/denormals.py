@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FENV_BYTES = 256  # more than fenv_t takes on any platform
+_earlier_runtimes: list[Any] = []
 
 
 def install() -> None:
-    before_import("torch", _catch_up_with_earlier_threads)
+    before_import("torch", _look_for_earlier_threads)
     after_import("torch", _flush)
 
 
@@ -32,9 +33,11 @@ def _flush(torch: Any) -> None:
         numpy.finfo("float32"), numpy.finfo("float64")
     if not torch.set_flush_denormal(True):
         notices.tell("--flush-denormals: torch cannot do that on this CPU")
+    elif _earlier_runtimes:
+        _catch_up(_earlier_runtimes.pop())
 
 
-def _catch_up_with_earlier_threads() -> None:
+def _look_for_earlier_threads() -> None:
     """A library that came before torch may have started the OpenMP threads that torch will use."""
     import ctypes
 
@@ -45,6 +48,11 @@ def _catch_up_with_earlier_threads() -> None:
         runtime = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:
         return
+    _earlier_runtimes.append(runtime)
+
+
+def _catch_up(runtime: Any) -> None:
+    import ctypes
 
     # Not before the first step: a process that forks after it has started GNU's threads can hang.
     def share_the_mode(optimizer: object) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,8 +22,15 @@ class WriteThroughView(RuntimeError):
     """The model wrote to a view, or to its base, where channels-last had made that view a copy."""
 
 
+class _Copy(NamedTuple):
+    base: Any
+    base_version: int | None
+    copy: Any
+    copy_version: int | None
+
+
 class _Thread(threading.local):
-    copies: list[tuple[Any, int | None, Any, int | None]] | None = None  # a list during a model's call
+    copies: list[_Copy] | None = None  # a list during a model's call
 
 
 _thread = _Thread()
@@ -101,13 +108,14 @@ def _viewable(tensor: Any) -> Any:
         return tensor
     copy = tensor.contiguous()
     if _thread.copies is not None:
-        _thread.copies.append((tensor, version(tensor), copy, version(copy)))
+        _thread.copies.append(_Copy(tensor, version(tensor), copy, version(copy)))
     return copy
 
 
 def checking_views(call: Callable[[], Any]) -> Any:
     """The result of `call`, provided that no view which had to be a copy behaved unlike a view."""
-    _thread.copies = copies = []
+    copies: list[_Copy] = []
+    _thread.copies = copies
     try:
         result = call()
     finally:

@@ -68,9 +68,7 @@ class Model:
                 break
             except _REFUSALS as error:
                 if not snapshot.restore():
-                    say(
-                        f"{type(module).__name__} failed and cannot safely run again; try without {_flags(use)}"
-                    )
+                    say(f"{type(module).__name__} failed and cannot be retried; try without {_flags(use)}")
                     raise
                 reason = reason or first_line(error)
         else:

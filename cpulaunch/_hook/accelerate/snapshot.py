@@ -78,7 +78,7 @@ class Snapshot:
         return True
 
     def change_new_buffers(self, change: Callable[[Any], Any]) -> None:
-        """An activation that the pass stored as a buffer would take our layout or precision to checkpoints."""
+        """An activation stored as a buffer would take our layout or precision to checkpoints."""
         for buffers, before in self._buffers:
             for name, buffer in buffers.items():
                 if buffer is not None and buffer is not before.get(name):
