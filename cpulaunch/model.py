@@ -46,7 +46,7 @@ class Machine(NamedTuple):
 
 
 class MemoryLimit(NamedTuple):
-    """A cgroup's limit, and the memory.stat that tells how near it is."""
+    """A cgroup's limit, and the memory.stat that tells how near it is; no path for a scheduler's limit on RSS."""
 
     bytes: int
     stat_path: str
@@ -61,6 +61,7 @@ class Grant(NamedTuple):
     cpu_quota: float | None = None
     memory_limits: tuple[MemoryLimit, ...] = ()  # tightest first
     memory_policy: str = "default"  # inherited, as from an outer numactl
+    address_space_limited: bool = False  # ulimit -v or -d
 
 
 class Runtime(NamedTuple):

@@ -6,14 +6,14 @@ import ctypes
 import os
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
-# glibc's defaults, with the thresholds that it reaches by itself in a job with large blocks.
+_MAPPINGS, _INT_MAX = 65536, 2**31 - 1
+# glibc's defaults, with thresholds like those that it reaches by itself in a job with large blocks.
 _RETURNING = {
-    _M_MMAP_MAX: 65536,
+    _M_MMAP_MAX: _MAPPINGS,
     _M_MMAP_THRESHOLD: 4 << 20,
     _M_TRIM_THRESHOLD: 8 << 20,
     _M_TOP_PAD: 128 << 10,
 }
-_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 16 << 20}
 _TRIMMERS = {
     "glibc": "malloc_trim",
     "tcmalloc": "MallocExtension_ReleaseFreeMemory",
@@ -33,8 +33,9 @@ class _SigEvent(ctypes.Structure):
 
 
 class Allocator:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, tuned: bool) -> None:
+        """`tuned`: it is glibc's, the only one whose policy can change while it runs, and the policy is ours."""
+        self._name, self._tuned = name, tuned
         self._library = ctypes.CDLL(None)
         self._trimmer = getattr(self._library, _TRIMMERS.get(name, "mallctl"), None)
         self._argument = int(name == "mimalloc")  # its `force`; glibc's `pad`
@@ -49,15 +50,22 @@ class Allocator:
         else:
             self._trimmer(ctypes.c_size_t(self._argument))
 
-    def keep(self, keeping: bool) -> None:
-        """Only glibc can change its policy while it runs."""
-        ours = (
-            "glibc.malloc.mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "")
-            or "MALLOC_MMAP_MAX_" in os.environ
+    def keep(self, largest: int) -> None:
+        """Larger blocks get a mapping of their own, which grows without a copy and goes back when freed."""
+        knobs = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: _INT_MAX, _M_TOP_PAD: 16 << 20}
+        version = (
+            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self._tuned else []
         )
-        if self._name == "glibc" and ours:
-            for knob, value in (_KEEPING if keeping else _RETURNING).items():
-                self._library.mallopt(knob, value)
+        if [int(part) for part in version[:2]] >= [2, 35]:  # older ones refuse thresholds over 32 MiB
+            knobs.update({_M_MMAP_MAX: _MAPPINGS, _M_MMAP_THRESHOLD: min(largest, _INT_MAX)})
+        self._set(knobs)
+
+    def stop_keeping(self) -> None:
+        self._set(_RETURNING)
+
+    def _set(self, knobs: dict[int, int]) -> None:
+        for knob, value in knobs.items() if self._tuned else ():
+            self._library.mallopt(knob, value)
 
     def trim_unless_called_within(self, seconds: float) -> None:
         """Sets a timer of the C library, whose thread calls the trimmer without needing Python."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _TIGHT, _RELAXED = 0.6, 0.5  # shares of a cgroup's limit
 _MACHINE_RESERVE = 0.25
 _RELAX_AFTER_SECONDS = 30.0
+_LARGEST_KEPT = 1 / 8  # of the limit
 _GROWTH = 0.01  # of the limit, between two trims
 _FILL_BYTES_PER_SECOND = 10e9  # decides how soon to look again
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0
@@ -40,11 +41,17 @@ def _resident() -> int:
 
 
 class _Guard:
-    def __init__(self, name: str, limits: list[tuple[int, str]]) -> None:
-        self.allocator = Allocator(name)
-        self.limits = [(limit, path) for limit, path in limits if os.access(path, os.R_OK)]
+    def __init__(self, allocator: Allocator, limits: list[tuple[int, str]]) -> None:
+        self.allocator = allocator
+        self.limits = [(limit, path) for limit, path in limits if not path or os.access(path, os.R_OK)]
         self.tight_at: float | None = None
         self.resident_after_trim = 0
+
+    def keep(self) -> None:
+        smallest = min(
+            [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for size, _ in self.limits)]
+        )
+        self.allocator.keep(int(smallest * _LARGEST_KEPT))
 
     def room(self) -> tuple[float, float]:
         """The bytes left until memory is tight, and the size of the limit that is nearest."""
@@ -52,7 +59,7 @@ class _Guard:
         total = 1024 * machine["MemTotal"]
         rooms = [(1024 * machine.get("MemAvailable", machine["MemFree"]) - _MACHINE_RESERVE * total, total)]
         for limit, path in self.limits:
-            used = _numbers(path)
+            used = _numbers(path) if path else {"anon": _resident()}
             rooms.append((_TIGHT * limit - sum(used.get(name, 0) for name in _HELD), limit))
         return min(rooms)
 
@@ -61,7 +68,7 @@ class _Guard:
         now = time.monotonic()
         if room < 0:
             if self.tight_at is None:
-                self.allocator.keep(False)
+                self.allocator.stop_keeping()
                 self.resident_after_trim = 0
             self.tight_at = now
             resident = _resident()
@@ -72,7 +79,7 @@ class _Guard:
         elif self.tight_at is not None:
             self.resident_after_trim = 0
             if room > (_TIGHT - _RELAXED) * limit and now - self.tight_at > _RELAX_AFTER_SECONDS:
-                self.allocator.keep(True)
+                self.keep()
                 self.tight_at = None
         left = room + _MACHINE_RESERVE * limit
         seconds = min(max(left / _FILL_BYTES_PER_SECOND, _SHORTEST_SECONDS), _LONGEST_SECONDS)
@@ -86,6 +93,7 @@ class _Guard:
 
 
 def install(config: dict[str, Any]) -> None:
-    guard = _Guard(config["allocator"], config["limits"])
+    guard = _Guard(Allocator(config["allocator"], config["tuned"]), config["limits"])
+    guard.keep()
     os.register_at_fork(before=guarded(guard.allocator.trim), after_in_child=guarded(guard.in_child))
     pulse.repeat(guard.check)

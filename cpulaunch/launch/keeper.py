@@ -31,6 +31,7 @@ def supervise(
     orders_fd: int | None = None,
     on_failure: Callable[[int, str], None] | None = None,
     attempt: int = 0,
+    in_batch_job: bool = False,
 ) -> Outcome:
     """Runs the children until all have ended, and leaves no process behind.
 
@@ -47,7 +48,7 @@ def supervise(
     pid = os.fork()
     if pid == 0:
         os.close(send_order)
-        _supervise(children, settings, orders, send_report, attempt, heard)
+        _supervise(children, settings, orders, send_report, attempt, in_batch_job)
     os.close(orders)
     os.close(send_report)
 
@@ -114,7 +115,7 @@ def _supervise(
     orders: int,
     reports: int,
     attempt: int,
-    heard: Sequence[int],
+    in_batch_job: bool,
 ) -> NoReturn:
     def report(*values: object) -> None:
         with contextlib.suppress(OSError):
@@ -124,9 +125,8 @@ def _supervise(
     try:
         os.setsid()  # a KILL for the launcher's whole group must leave someone to clean up
         processes.adopt_orphans()
-        if signal.SIGTSTP in heard:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
-        supervisor = Supervisor(settings, orders, lambda *failure: report("failure", *failure))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
+        supervisor = Supervisor(settings, orders, lambda *failure: report("failure", *failure), in_batch_job)
         report("outcome", *supervisor.run(children, attempt))
         status = 0
     except UserError as error:

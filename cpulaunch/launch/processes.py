@@ -76,6 +76,8 @@ def _program(pid: int) -> str:
 
 
 def _is_script(pid: int) -> bool:
+    if (Root().text(f"/proc/{pid}/comm") or "").startswith("cpulaunch-"):  # the processes of --watch
+        return False
     words = (Root().text(f"/proc/{pid}/cmdline") or "").split("\0")[:2]
     return bool(_PYTHON.fullmatch(_program(pid))) and _RUNNERS.isdisjoint(map(os.path.basename, words))
 

@@ -58,7 +58,8 @@ def run_ranks(
                 wrapped=job.target is not None and job.target.kind in ("shell", "executable"),
             )
         )
-    outcome = supervise(children, settings, orders_fd, on_failure, world.restart_count if world else attempt)
+    attempt = world.restart_count if world else attempt
+    outcome = supervise(children, settings, orders_fd, on_failure, attempt, job.situation.batch is not None)
     for child in children if world and not settings.log_dir else ():
         with contextlib.suppress(OSError):
             os.remove(child.env["TORCHELASTIC_ERROR_FILE"])

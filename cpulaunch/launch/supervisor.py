@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from cpulaunch.launch import processes
 from cpulaunch.launch.child import Child, spawn
+from cpulaunch.launch.echoes import Echoes
 from cpulaunch.launch.failure import Death, FirstFailure
 from cpulaunch.launch.logs import open_logs
 from cpulaunch.launch.output import BACKLOG_BYTES, Stream, open_sinks
@@ -40,6 +41,7 @@ class _Running:
     streams: list[Stream]
     status: int | None = None
     orphans: list[int] = field(default_factory=list)  # Pythons that outlive their wrapper
+    signalled: set[int] = field(default_factory=set)
 
     @property
     def alive(self) -> bool:
@@ -50,9 +52,10 @@ class Supervisor:
     """Must be the only parent in its process: it reaps every child. See `launch.keeper`."""
 
     def __init__(
-        self, settings: Settings, orders: int, on_failure: Callable[[int, str], None] | None
+        self, settings: Settings, orders: int, on_failure: Callable[[int, str], None], in_batch_job: bool
     ) -> None:
         self._settings, self._orders, self._on_failure = settings, orders, on_failure
+        self._echoes = Echoes(in_batch_job)
         self._selector = selectors.DefaultSelector()
         self._wake, self._waker = os.pipe()
         self._sinks = open_sinks(self._waker)
@@ -98,18 +101,25 @@ class Supervisor:
 
     def _turn(self, longest: float | None = None) -> None:
         streams = [stream for running in self._running for stream in running.streams]
-        times = [self._kill_at, self._failure.decide_at, *(stream.flush_at for stream in streams)]
+        times = [
+            self._kill_at,
+            self._echoes.next_at,
+            self._failure.decide_at,
+            *(stream.flush_at for stream in streams),
+        ]
         waits = [max(moment - time.monotonic(), 0) for moment in times if moment is not None]
         waits += [_ORPHAN_POLL_SECONDS] if any(running.orphans for running in self._running) else []
         for key, _ in self._selector.select(min([*waits, *filter(None, [longest])], default=None)):
             if key.fd == self._wake:
-                os.read(self._wake, 4096)
+                self._echoes.received(os.read(self._wake, 4096), time.monotonic())
             elif key.fd == self._orders:
                 self._obey(os.read(self._orders, 256))
             else:
                 self._relay(key.fd, key.data)
         self._reap()
         now = time.monotonic()
+        for number in self._echoes.due(now):
+            self._send(number)
         for stream in streams:
             if stream.flush_at is not None and stream.flush_at <= now:
                 stream.flush()
@@ -118,8 +128,7 @@ class Supervisor:
                 self._selector.register(descriptor, selectors.EVENT_READ, self._paused.pop(descriptor))
         ended = not any(running.alive for running in self._running)
         if self._failure.decide(now, ended):
-            if self._on_failure:
-                self._on_failure(self._failure.status, self._failure.summary)
+            self._on_failure(self._failure.status, self._failure.summary)
             self._stop()
         if self._kill_at is not None and self._kill_at <= now:
             self._kill_at = None
@@ -169,12 +178,16 @@ class Supervisor:
             if not self._stop_signals:
                 self._kill_at = time.monotonic() + self._settings.grace
             self._stop_signals.append(number)
+        self._echoes.ordered(number, time.monotonic())
+
+    def _send(self, number: int) -> None:
         table = processes.process_table()
         for running in self._running:
             targets = (
                 processes.signal_targets(running.pid, table) if running.status is None else running.orphans
             )
             processes.send(targets, number)
+            running.signalled.update(targets)
 
     def _stop(self) -> None:
         if not self._stop_signals:
@@ -193,6 +206,8 @@ class Supervisor:
                     and running.status - 128 in FORWARDED
                 ):
                     running.orphans = processes.pythons_of(running.pid)
+                    if running.pid in running.signalled:  # it started a Python just as we looked for one
+                        processes.send(set(running.orphans) - running.signalled, running.status - 128)
                 if not running.orphans:
                     self._ended(running, running.status)
             elif running.orphans:

@@ -42,6 +42,7 @@ class Allocator(NamedTuple):
     env: dict[str, str]
     preload: str | None
     reason: str
+    all_ours: bool = False  # glibc, with none of the user's own thresholds
 
 
 def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) -> Allocator:
@@ -50,6 +51,10 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         return Allocator("system", {}, None, "unchanged")
     if wanted == "auto" and theirs:
         return Allocator("system", {}, None, f"unchanged: {theirs} is in your LD_PRELOAD")
+    if wanted == "auto" and situation.grant.address_space_limited:
+        text = "kept memory would count against `ulimit -v`, so the allocator is not tuned; with room to spare, add --allocator glibc"
+        notes.append(Note("address-space", text, True))
+        return Allocator("system", {}, None, "unchanged: the address space is limited")
     if theirs and theirs != wanted:
         notes.append(
             Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True)
@@ -64,7 +69,10 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
             notes.append(Note("no-glibc", "the C library is not glibc, so its allocator stays as it is"))
             return Allocator("system", {}, None, "unchanged: not glibc")
         env = _glibc(situation, runtime.glibc, huge, notes)
-        return Allocator("glibc", env, None, "tuned to keep freed tensors mapped, which saves page faults")
+        reason = "tuned to keep freed tensors mapped, which saves page faults"
+        return Allocator(
+            "glibc", env, None, reason, not any(_is_theirs(situation, knob) for knob in _GLIBC_VARIABLES)
+        )
     if wanted != theirs and wanted not in runtime.libraries:
         raise missing_library("--allocator", wanted, runtime)
     if wanted == "jemalloc":
@@ -80,6 +88,11 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
     return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked")
 
 
+def _is_theirs(situation: Situation, knob: str) -> bool:
+    in_tunables = f"glibc.malloc.{knob}=" in situation.environ.get("GLIBC_TUNABLES", "")
+    return in_tunables or users_value(situation, _GLIBC_VARIABLES.get(knob, "")) is not None
+
+
 def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: list[Note]) -> dict[str, str]:
     theirs = users_value(situation, "GLIBC_TUNABLES") or ""
     knobs = dict(_GLIBC)
@@ -89,11 +102,7 @@ def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: li
         notes.append(
             Note("old-glibc", "glibc before 2.35 cannot ask for huge pages; --allocator jemalloc can")
         )
-    set_by_user = {
-        knob
-        for knob in (*knobs, "mmap_threshold")
-        if f"glibc.malloc.{knob}=" in theirs or users_value(situation, _GLIBC_VARIABLES.get(knob, ""))
-    }
+    set_by_user = {knob for knob in (*knobs, "mmap_threshold") if _is_theirs(situation, knob)}
     if set_by_user:
         notes.append(
             Note("conflict", f"your own malloc settings win over ours: {', '.join(sorted(set_by_user))}")

@@ -64,7 +64,11 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 },
             }
             if allocator.name != "system":
-                hooks["memory"] = {"allocator": allocator.name, "limits": situation.grant.memory_limits}
+                limits = [
+                    (size if path else size // len(shares), path)
+                    for size, path in situation.grant.memory_limits
+                ]
+                hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
         if mode == "ddp":
             hooks["world"] = {"solo": settings.allow_solo_ranks}
         binds = memory.policy != "default" or set(share.cpus) != situation.grant.cpus

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from cpulaunch import cpulist
-from cpulaunch.model import Grant, Machine
+from cpulaunch.model import Grant, Machine, MemoryLimit
 from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.root import Root
 
@@ -22,6 +24,11 @@ def _narrowed(ids: frozenset[int], limit: frozenset[int] | None) -> frozenset[in
     return (ids & limit if limit else ids) or ids
 
 
+def _soft_limit(limits: str, name: str) -> int | None:
+    found = re.search(rf"^Max {name} +(\d+) ", limits, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def read_grant(root: Root, machine: Machine, mask: frozenset[int] | None = None) -> Grant:
     """`mask` is the live affinity mask; a recorded machine has it in /proc/self/status, if at all."""
     cgroups = Cgroups(root)
@@ -33,11 +40,17 @@ def read_grant(root: Root, machine: Machine, mask: frozenset[int] | None = None)
     first_mapping = (
         (root.text("/proc/self/numa_maps", limit=128) or "").split() if len(machine.nodes) > 1 else []
     )
+    limits = root.text("/proc/self/limits") or ""
+    # The kernel ignores this one, but schedulers without cgroups set it to the limit that they poll for.
+    resident = _soft_limit(limits, "resident set")
     return Grant(
         cpus=cpus,
         cpuset=cpuset | cpus,
         memory_nodes=_narrowed(_narrowed(with_memory, cgroups.cpuset("mems")), _allowed(status, "Mems")),
         cpu_quota=quota[0] if quota else None,
-        memory_limits=cgroups.memory_limits(),
+        memory_limits=tuple(
+            sorted([*cgroups.memory_limits(), *([MemoryLimit(resident, "")] if resident else [])])
+        ),
+        address_space_limited=any(_soft_limit(limits, name) for name in ("address space", "data size")),
         memory_policy=first_mapping[1] if first_mapping[1:] else "default",
     )

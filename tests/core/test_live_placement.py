@@ -23,10 +23,11 @@ EVERYTHING = """
     if __name__ == "__main__":
         with multiprocessing.get_context("fork").Pool(1) as pool:
             seen = {"fork": pool.map(child_mask, [0])[0]}
-        time.sleep(3)  # on a busy machine, pinning returns only after some calm
         before = set(os.listdir("/proc/self/task"))
         torch.ones(1 << 20).exp()
         created = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
+        while len(mask(created[-1])) > 1:  # on a busy machine, pinning returns after some calm
+            time.sleep(0.5)
         seen["main"], seen["compute"] = mask(), [mask(thread) for thread in created][-1]
         thread = threading.Thread(target=lambda: seen.update(thread=mask()))
         thread.start()

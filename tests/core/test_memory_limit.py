@@ -55,6 +55,19 @@ def test_a_job_that_fits_under_plain_python_fits(limited, launch, allocator):
     assert run.status == 0, run.err
 
 
+def test_a_large_buffer_grows_without_a_second_copy(limited, launch):
+    script = """
+        buffer, neighbour = bytearray(b"x") * (550 << 20), bytearray(30 << 20)
+        buffer += bytes(80 << 20)
+    """
+    assert launch("job.py", script=script, prefix=limited).status == 0
+
+
+def test_ulimits_count_too(launch):
+    assert launch("plan", "--json", prefix=["prlimit", f"--as={1 << 36}"]).json()["allocator"] == "system"
+    assert launch("topo", "--json", prefix=["prlimit", f"--rss={LIMIT}"]).json()["memory_limit"] == LIMIT
+
+
 def test_without_the_guard_that_job_would_be_killed(limited, launch):
     assert launch(sys.executable, "-E", "job.py", script=FRAGMENTING, prefix=limited).status == 137
 

@@ -87,6 +87,23 @@ def test_a_signal_reaches_each_python_once_and_spares_the_rest(launch, tmp_path,
     assert (tmp_path / "wrapper1").exists() == (target == "wrapper.sh")
 
 
+def test_a_schedulers_signal_to_every_process_is_not_doubled(launch):
+    in_job = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_JOB_NODELIST": "n1",
+        "SLURM_JOB_CPUS_PER_NODE": "2",
+        "SLURMD_NODENAME": "n1",
+    }
+    run = ready(launch("--ddp", 2, "job.py", int(signal.SIGUSR1), script=COUNTING, env=in_job))
+    for process in [
+        *psutil.Process(run.process.pid).children(recursive=True),
+        psutil.Process(run.process.pid),
+    ]:
+        if process.name() != "sleep":
+            process.send_signal(signal.SIGUSR1)
+    assert (run.value("seen0"), run.value("seen1"), run.status) == ([1, None], [1, None], 0)
+
+
 def test_a_python_may_finish_its_save_after_its_wrapper_died(launch, tmp_path):
     (tmp_path / "wrapper.sh").write_text(WRAPPER)
     script = "report(f'ready{RANK}', os.getppid()); wait_for('go'); time.sleep(0.5); report(f'saved{RANK}')"
