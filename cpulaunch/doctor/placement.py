@@ -33,6 +33,8 @@ class LaunchFailed(Exception):
 def launch(job: Job) -> list[dict[str, Any]]:
     """What each rank on this node saw, in the order of the plan."""
     chosen = {name: value for name, value in job.settings.changed().items() if name in _PLACING}
+    if job.plan.mode == "outer":  # the ranks exist already
+        chosen.pop("ddp", None)
     flags = to_flags({**chosen, "python": job.python, "profile": "none", "quiet": True, "tag": False})
     flags += ["--nnodes=1"] if job.plan.mode == "ddp" else []
     ours = {option.variable for option in OPTIONS.values()}
@@ -71,7 +73,7 @@ def placement(rank: int, share: Share, seen: Mapping[str, Any]) -> Check:
     if not seen["masks"]:
         return Check("placement", OK, f"rank {rank}: {threads}; this system has no masks to read")
     where = (
-        f"on CPUs {cpulist.render(share.compute_cpus)}"
+        f"pinned to {cpulist.render(share.compute_cpus)}"
         if share.pinned
         else f"free on {cpulist.render(share.cpus)}"
     )

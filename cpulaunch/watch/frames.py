@@ -30,6 +30,9 @@ class Tally:
     other_run: float = 0
     other_queued: float = 0
     disk_read_bytes: float = 0
+    glances: float = 0  # at the main thread, in a job of several ranks
+    glances_at_lock: float = 0  # it slept until another thread was done, as in a collective
+    glances_at_rest: float = 0  # it slept on anything else: a timer, a file, a pipe from its workers
     # The rest comes from the hook, under the names of its layout.
     steps: float = 0
     step_seconds: float = 0
@@ -161,6 +164,7 @@ class RankView:
     """One rank at one moment."""
 
     rank: int
+    ranks: int  # that were seen on this node
     pid: int
     threads: tuple[ThreadView, ...]  # the main thread first
     workers: tuple[WorkerView, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from html import escape
 from typing import NamedTuple
@@ -48,7 +49,7 @@ def page(report: Json) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>cpulaunch: {escape(report["command"])}</title><style>{_STYLE}</style></head><body>
 <h1>{escape(report["headline"].capitalize())}</h1>
-<p class="soft"><code>{escape(report["command"])}</code> on {escape(report["host"])} ·
+<p class="soft"><code>{escape(report["command"])}</code> · {escape(report["host"])} ·
 {time_span(report["seconds"])}{status}</p>
 <p>{escape(" · ".join(report["summary"]))}</p>
 {"".join(_finding(finding, len(report["ranks"])) for finding in report["findings"])}
@@ -98,9 +99,9 @@ def _job_charts(report: Json) -> str:
     in_use = _over_time(report, ("trainer_cpus", "worker_cpus"))
     disk = _over_time(report, ("disk_bytes_per_s",))
     charts = (
-        _chart("CPUs in use by the job", ("training", "loader workers"), in_use, "{:.1f}".format, when),
+        _chart("CPUs in use by the job", ("training", "loader workers"), in_use, "{:.3g}".format, when),
         _chart(
-            "Threads queueing for a CPU", (), _over_time(report, ("queued_threads",)), "{:.2f}".format, when
+            "Threads queueing for a CPU", (), _over_time(report, ("queued_threads",)), "{:.3g}".format, when
         ),
         _chart(
             "Page faults per second", (), _over_time(report, ("page_faults_per_s",)), "{:,.0f}".format, when
@@ -119,6 +120,12 @@ def _peak(bars: Sequence[_Bar]) -> float:
     return max((sum(bar.parts) for bar in bars), default=0)
 
 
+def _round_up(value: float) -> float:
+    """To a number that reads well on an axis."""
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(step * unit for step in (1, 2, 3, 5, 10) if step * unit >= value * 0.999)
+
+
 def _chart(
     title: str,
     legend: Sequence[str],
@@ -130,6 +137,7 @@ def _chart(
     peak = _peak(bars)
     if peak <= 0:
         return ""
+    peak = 2 * _round_up(peak / 2)
     end = bars[-1].start + bars[-1].length
     shapes = []
     for share in (0, 0.5, 1):
@@ -192,10 +200,9 @@ def _label(x: float, y: float, text: str, anchor: str) -> str:
 def _figure(
     title: str, keys: str, shapes: list[str], height: int, end: float, label: Callable[[float], str]
 ) -> str:
-    ticks = (
-        _label(_LEFT + _PLOT_WIDTH * i / 4, _TOP + height + 16, label(end * i / 4), "middle")
-        for i in range(5)
-    )
+    step = _round_up(end / 8)
+    places = (index * step for index in range(int(end / step) + 1))
+    ticks = [_label(_LEFT + _PLOT_WIDTH * at / end, _TOP + height + 16, label(at), "middle") for at in places]
     return (
         f'<h2>{title} <small>{keys}</small></h2><svg role="img" aria-label="{title}" '
         f'viewBox="0 0 {_LEFT + _PLOT_WIDTH + 28} {_TOP + height + 22}">{"".join([*shapes, *ticks])}</svg>'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -158,3 +159,15 @@ def process_of(tid: int) -> int:
     """htop lists threads too, and their ids look like any other."""
     match = re.search(r"^Tgid:\s*(\d+)", read(f"/proc/{tid}/status"), re.MULTILINE)
     return int(match[1]) if match else tid
+
+
+def sleeps_in(pid: int) -> str:
+    """The kernel function in which the main thread sleeps. Empty if it runs, or the kernel hides it."""
+    place = read(f"/proc/{pid}/wchan")
+    return "" if place == "0" else place
+
+
+def rename(name: str) -> None:
+    """Whoever looks for a job's Python passes over processes named cpulaunch-*."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)

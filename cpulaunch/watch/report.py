@@ -57,7 +57,7 @@ def as_json(history: History, verdict: Verdict, status: int | None) -> Json:
 
 
 def _rank(scene: Scene, view: RankView) -> Json:
-    share, loop = scene.share(view.rank), view.loop
+    share, loop = scene.share(view), view.loop
     return {
         "rank": view.rank,
         "pid": view.pid,

@@ -18,6 +18,7 @@ from cpulaunch.watch.scene import Scene
 _WORKER_NAME = "pt_data_worker"  # older torch leaves its workers unnamed
 _KEPT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "WORLD_SIZE")
 _DEMAND_MEMORY_SECONDS = 3.0
+_GLANCES = 16  # between two samples, over all ranks
 # Reading numa_maps walks the page tables under the job's lock, so it gets one part in this many of the time.
 _NUMA_MAPS_BUDGET = 500
 
@@ -78,6 +79,7 @@ class Sampler:
         self._demand: dict[int, float] = {}
         self._disk_bytes: dict[int, int] = {}
         self._memory: dict[int, tuple[float, dict[int, int]]] = {}  # pid: when it is due again, bytes by node
+        self._glanced: dict[int, Tally] = {}  # by the trainer's pid, since the last sample
         self._cpu_times = procfs.cpu_times()
         self._throttling = self._read_throttling()
         self._started = self._last = time.monotonic()
@@ -94,16 +96,32 @@ class Sampler:
         processes = self._look_at_processes(readings)
         self._update_demand(processes, frame.seconds)
         views = {}
-        for rank, members in _by_rank(processes).items():
+        ranks = _by_rank(processes)
+        for rank, members in ranks.items():
             trainer = max((p for p in members if not p.is_worker), key=lambda p: p.importance, default=None)
             if trainer:
-                views[rank] = self._view(rank, trainer, members, frame.seconds)
+                views[rank] = self._view(rank, len(ranks), trainer, members, frame.seconds)
                 use = _tally(trainer, members, views[rank], frame.seconds)
-                frame.ranks[rank] = frame.ranks.get(rank, Tally()) + use
-        trainers = {view.pid for view in views.values()}
-        self._memory = {pid: entry for pid, entry in self._memory.items() if pid in trainers}
+                frame.ranks[rank] = (
+                    frame.ranks.get(rank, Tally()) + use + self._glanced.get(trainer.pid, Tally())
+                )
+        self._glanced = {view.pid: Tally() for view in views.values()}
+        self._memory = {pid: entry for pid, entry in self._memory.items() if pid in self._glanced}
         self._add_machine_counts(frame)
         return Sample(frame, views)
+
+    @property
+    def glances_wanted(self) -> int:
+        """How often to call `glance` before the next sample."""
+        return max(2, _GLANCES // len(self._glanced)) if len(self._glanced) > 1 else 0
+
+    def glance(self) -> None:
+        """Counters show that a rank sleeps, but not whether it waits for the others or keeps them waiting."""
+        for pid, tally in self._glanced.items():
+            place = procfs.sleeps_in(pid)
+            tally.glances += 1
+            tally.glances_at_lock += "futex" in place
+            tally.glances_at_rest += bool(place) and "futex" not in place
 
     def _look_at_processes(self, readings: dict[int, Reading]) -> list[_Process]:
         processes = []
@@ -133,7 +151,9 @@ class Sampler:
                 demand[gain.tid] = before + weight * (now - before)
         self._demand = demand
 
-    def _view(self, rank: int, trainer: _Process, members: list[_Process], seconds: float) -> RankView:
+    def _view(
+        self, rank: int, ranks: int, trainer: _Process, members: list[_Process], seconds: float
+    ) -> RankView:
         threads = (
             ThreadView(t.tid, t.name, t.cpu, t.mask, min(1.0, ratio(t.run, seconds)), self._demand[t.tid])
             for t in trainer.gains
@@ -151,6 +171,7 @@ class Sampler:
         )
         return RankView(
             rank=rank,
+            ranks=ranks,
             pid=trainer.pid,
             threads=tuple(threads),
             workers=tuple(workers),

@@ -25,12 +25,14 @@ class Scene:
     def from_outside(self) -> bool:
         return not self.shares
 
-    def share(self, rank: int) -> Share | None:
-        """The ranks that one planned process starts by itself, as torchrun does, all have its share."""
-        return next(iter(self.shares.values())) if len(self.shares) == 1 else self.shares.get(rank)
+    def share(self, view: RankView) -> Share | None:
+        if len(self.shares) != 1:
+            return self.shares.get(view.rank)
+        # The plan says nothing of ranks that its one process starts by itself, as torchrun does.
+        return next(iter(self.shares.values())) if view.ranks == 1 else None
 
     def cpus_of(self, view: RankView) -> frozenset[int]:
-        share = self.share(view.rank)
+        share = self.share(view)
         return frozenset(share.cpus) if share else view.reach
 
     def job_cpus(self, views: Iterable[RankView]) -> frozenset[int]:
@@ -57,7 +59,7 @@ class Scene:
 
     def strays(self, view: RankView) -> int:
         """How many working threads and workers last ran where the plan does not put them."""
-        share = self.share(view.rank)
+        share = self.share(view)
         if share is None:
             return 0
         places = [thread.cpu for thread in view.active_threads] + [worker.cpu for worker in view.workers]

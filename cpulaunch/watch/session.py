@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import signal
 import time
 from collections.abc import Callable, Collection
@@ -103,9 +104,9 @@ class Session:
         rest_per_work = _REST_PER_WORK * min(self._interval, 1)
         work = 0.0
         saved_at = 0.0
+        started = time.thread_time()
         try:
-            while self._sleep(max(self._interval, work * rest_per_work), is_over, enders):
-                started = time.thread_time()
+            while self._glance_for(max(self._interval, work * rest_per_work), is_over, enders):
                 self._history.add(self._sampler.sample())
                 if self._display:
                     self._display.show(self._history)
@@ -115,14 +116,22 @@ class Session:
                 if self._history.seconds >= saved_at + _SAVE_EVERY:
                     saved_at = self._history.seconds
                     self._save(judge(self._history, self._history.timeline.frames), None)
+                started = time.thread_time()
         finally:
             if self._display:
                 self._display.hide()
         self._history.add(self._sampler.sample())
 
-    def _sleep(self, seconds: float, is_over: Callable[[], bool], enders: Collection[int]) -> bool:
-        """Whether to go on watching."""
-        deadline = time.monotonic() + seconds
+    def _glance_for(self, seconds: float, is_over: Callable[[], bool], enders: Collection[int]) -> bool:
+        """At random moments, so as not to fall in step with the job. Returns whether to go on watching."""
+        start = time.monotonic()
+        for moment in sorted(random.random() * seconds for _ in range(self._sampler.glances_wanted)):
+            if not self._sleep_until(start + moment, is_over, enders):
+                return False
+            self._sampler.glance()
+        return self._sleep_until(start + seconds, is_over, enders)
+
+    def _sleep_until(self, deadline: float, is_over: Callable[[], bool], enders: Collection[int]) -> bool:
         while not is_over():
             left = deadline - time.monotonic()
             if left <= 0:

@@ -155,8 +155,7 @@ def _step_aside(job: Job) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text("cpulaunch-watch")
+    procfs.rename("cpulaunch-watch")
     shares = [rank.share for rank in job.plan.ranks]
     spare = {cpu for share in shares for cpu in share.cpus} - {cpu for s in shares for cpu in s.compute_cpus}
     if spare:

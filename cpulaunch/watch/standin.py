@@ -76,7 +76,8 @@ class StandIn:
             signal_at_death_of(stand_in, signal.SIGKILL)  # it cannot be relayed, so the kernel must do it
             signal.signal(signal.SIGCHLD, on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os._exit(_run_to_status(run))
+            os._exit(run_to_status(run))
+        procfs.rename("cpulaunch-relay")
 
     def wait(self, on_child_event: Callable[[], None]) -> int:
         """Relay signals until the job ends, and return its wait status."""
@@ -136,7 +137,7 @@ def signal_at_death_of(parent: int, number: int) -> None:
         os.kill(os.getpid(), number)
 
 
-def _run_to_status(run: Callable[[], int]) -> int:
+def run_to_status(run: Callable[[], int]) -> int:
     """The child must not unwind into the stages above, which belong to the stand-in."""
     try:
         return run()

@@ -142,7 +142,7 @@ def _memory(scene: Scene, view: RankView) -> str:
 
 
 def _threads(scene: Scene, view: RankView) -> Text:
-    share = scene.share(view.rank)
+    share = scene.share(view)
     working = sorted(view.active_threads, key=lambda thread: thread.cpu)
     line = Text()
     for thread in working[:_MAX_MARKS]:

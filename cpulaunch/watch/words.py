@@ -21,7 +21,10 @@ def clock(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    mebibytes = count / 2**20
+    if mebibytes >= 1000:
+        return f"{mebibytes / 1024:.1f} GiB"
+    return f"{round(mebibytes, 1 if mebibytes < 10 else 0):g} MiB"
 
 
 def ordinal(number: int) -> str:

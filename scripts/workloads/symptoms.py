@@ -154,27 +154,32 @@ def second_pool(model):
     return loop(model.train)
 
 
-def straggler(model):
-    """Run with --ddp 2: rank 1 has five times the work."""
+def in_step(model, extra):
+    """Ranks that meet after each step. Rank 1 does `extra()` besides."""
     dist.init_process_group("gloo")
-    seconds = 0.05 if dist.get_rank() == 1 else 0.01
 
     def step():
-        model.train(seconds)
+        model.train()
+        if dist.get_rank() == 1:
+            extra()
         dist.all_reduce(model.weights.detach()[0])
 
     return loop(step)
+
+
+def straggler(model):
+    """Run with --ddp 2: rank 1 has five times the work."""
+    return in_step(model, lambda: model.train(0.04))
+
+
+def sleepy_rank(model):
+    """Run with --ddp 2: rank 1 writes its log to a slow file server."""
+    return in_step(model, lambda: time.sleep(0.1))
 
 
 def even_ranks(model):
     """Run with --ddp 2: nothing is wrong."""
-    dist.init_process_group("gloo")
-
-    def step():
-        model.train(0.02)
-        dist.all_reduce(model.weights.detach()[0])
-
-    return loop(step)
+    return in_step(model, lambda: None)
 
 
 def page_faults(model):
@@ -216,7 +221,7 @@ SYMPTOMS = {
     for symptom in (
         *(healthy, starved, slow_storage, page_cache, stalls, restarts, idle_workers, many_workers),
         *(many_threads, inherited_mask, second_pool, straggler, even_ranks, page_faults, remote_memory),
-        *(script_threads, compute, serial),
+        *(sleepy_rank, script_threads, compute, serial),
     )
 }
 

@@ -33,6 +33,7 @@ def _view(rank, share, workers, pages, loop):
     defaults |= {"iterable": False, "persistent": False}
     return RankView(
         rank=rank,
+        ranks=1,
         pid=1000 + rank,
         threads=tuple(ThreadView(cpu, "python", cpu, mask, 1.0, 1.0) for cpu in share.compute_cpus),
         workers=tuple(WorkerView(index, "busy", share.loader_cpus[0], mask, 1.0) for index in range(workers)),

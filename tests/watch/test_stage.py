@@ -139,6 +139,22 @@ def test_ranks_behind_a_wrapper_are_found_and_logged(launch, tmp_path):
     assert [rank["pid"] for rank in json.loads((tmp_path / "r.json").read_text())["ranks"]] == pids
 
 
+@needs_two_cpus
+def test_a_rank_that_sleeps_is_told_from_one_that_waits_for_it(launch, tmp_path):
+    if not Path("/proc/self/wchan").exists():
+        pytest.skip("this kernel has no wchan")
+    script = """
+    import threading
+    report(f"up{RANK}")
+    time.sleep(600) if RANK else threading.Event().wait()
+    """
+    job = launch("--ddp", 2, "job.py", script=script)
+    assert job.value("up0") and job.value("up1")
+    watcher = launch("watch", job.process.pid, "--for", 2, "--watch-interval", "0.2").succeeds()
+    assert "Rank 1 holds the others up" in watcher.out
+    assert "rank 1 itself sleeps" in watcher.out
+
+
 def test_a_report_alone_prints_no_verdict_and_replaces_an_earlier_one(launch, tmp_path):
     for status in (0, 5):
         run = launch("--quiet", "--report", "Run 1.HTML", "job.py", script=f"sys.exit({status})")

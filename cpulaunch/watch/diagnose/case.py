@@ -49,7 +49,7 @@ class RankCase:
 
     @property
     def share(self) -> Share | None:
-        return self.scene.share(self.view.rank)
+        return self.scene.share(self.view)
 
     @property
     def cpus(self) -> int:

@@ -101,8 +101,8 @@ def slow_storage(case: RankCase) -> Finding | None:
         )
         evidence.insert(
             0,
-            f"for about {early.use.steps:.0f} batches a batch waited "
-            f"{time_span(early.batch_blocked_seconds)} on I/O",
+            f"for about {early.use.steps:.0f} batches, each waited only "
+            f"{time_span(early.batch_blocked_seconds)} on I/O; the figures below are from after that",
         )
     if late.use.disk_read_bytes >= 2**20:
         evidence.append(

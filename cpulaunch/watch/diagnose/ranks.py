@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from statistics import median
 
 from cpulaunch.console import counted
@@ -21,9 +22,21 @@ def _data_seconds(case: RankCase) -> float:
     return case.use.wait_seconds if case.workers else case.use.fetch_blocked_seconds
 
 
+def _resting_seconds(case: RankCase) -> float:
+    """Asleep on something of its own, with the share lowered by its sampling error."""
+    at_rest = case.use.glances_at_rest
+    return case.seconds * ratio(at_rest - math.sqrt(at_rest), case.use.glances)
+
+
+def _waiting_share(case: RankCase) -> float:
+    unexplained = 1 - ratio(_own_seconds(case) + case.use.main_queued, case.seconds)
+    use = case.use
+    return min(unexplained, use.glances_at_lock / use.glances) if use.glances_at_rest else unexplained
+
+
 def _own_seconds(case: RankCase) -> float:
     """Time on the rank's own work. It sleeps through the rest, waiting for the other ranks' gradients."""
-    return case.use.main_run + _data_seconds(case)
+    return case.use.main_run + max(_data_seconds(case), _resting_seconds(case))
 
 
 def straggler(cases: list[RankCase]) -> Finding | None:
@@ -32,19 +45,29 @@ def straggler(cases: list[RankCase]) -> Finding | None:
         return None
     slow = max(cases, key=_own_seconds)
     others = [case for case in cases if case is not slow]
-    excess = ratio(_own_seconds(slow), median(map(_own_seconds, others)))
-    asleep = median(1 - ratio(_own_seconds(case) + case.use.main_queued, case.seconds) for case in others)
+    excess = _own_seconds(slow) / max(median(map(_own_seconds, others)), slow.seconds / 100)
+    asleep = median(map(_waiting_share, others))
     if excess < 1.5 or asleep < 0.2:
         return None
     rank = slow.view.rank
     evidence = [
         f"rank {rank} needs {excess:.1f} times as long for its own part of a step as the others",
-        f"they sleep {percent(asleep)} of the time",
+        f"they wait for it {percent(asleep)} of the time",
     ]
     if _data_seconds(slow) - median(map(_data_seconds, others)) > _own_seconds(slow) / 4:
         evidence.append(f"rank {rank} waits for data {percent(slow.use.wait_share)} of the time")
         advice = "Its share of the data is slower to load. Give every rank enough workers for that."
         flags = f"--workers {min(32, max(slow.workers_needed, slow.workers + 1))}"
+    elif _resting_seconds(slow) > slow.use.main_run / 2:
+        evidence.append(
+            f"rank {rank} itself sleeps {percent(_resting_seconds(slow) / slow.seconds)} of the time"
+        )
+        advice = (
+            "It waits on something of its own, such as logs or checkpoints on slow storage. "
+            "Do that less often, "
+            "or in a thread; with fewer ranks, fewer wait (the global batch shrinks)."
+        )
+        flags = f"--ddp {len(cases) // 2}"
     elif slow.threads < (threads := max(case.threads for case in others)):
         evidence.append(f"rank {rank} has {counted(slow.threads, 'thread')}, the others {threads}")
         advice, flags = "Give all ranks the same number of threads.", f"--threads {threads} --force-threads"
