@@ -43,6 +43,14 @@ def render(ids: Iterable[int]) -> str:
     return render_ordered(sorted(set(ids)))
 
 
+def readable(ids: Iterable[int]) -> str:
+    """For people: machines that number CPUs in turn across sockets get `0-78:2`, not forty numbers."""
+    ordered = sorted(set(ids))
+    step = ordered[1] - ordered[0] if len(ordered) > 3 else 1
+    regular = step > 1 and ordered == list(range(ordered[0], ordered[-1] + 1, step))
+    return f"{ordered[0]}-{ordered[-1]}:{step}" if regular else render(ordered)
+
+
 def render_ordered(ids: Iterable[int]) -> str:
     spans: list[list[int]] = []
     for number in ids:

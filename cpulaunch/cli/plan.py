@@ -68,11 +68,11 @@ def _show(whole: Plan, profile: str | None) -> None:
         ranks.add_row(
             str(rank.rank),
             *([rank.host or ""] if hosts else []),
-            cpulist.render(share.cpus),
+            cpulist.readable(share.cpus),
             str(share.threads),
-            cpulist.render(share.compute_cpus) if share.pinned else "not pinned",
-            cpulist.render(share.loader_cpus),
-            f"{rank.memory.policy} {cpulist.render(rank.memory.nodes)}",
+            cpulist.readable(share.compute_cpus) if share.pinned else "not pinned",
+            cpulist.readable(share.loader_cpus),
+            f"{rank.memory.policy} {cpulist.readable(rank.memory.nodes)}",
         )
     console.print(ranks)
     if len(whole.ranks) > _MOST_ROWS:

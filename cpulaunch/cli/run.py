@@ -29,7 +29,7 @@ def summary(job: Job) -> str:
         who = f"rank {plan.ranks[0].rank} of {plan.world_size}, "
     elif plan.mode != "single":
         who = counted(len(shares), "rank" if plan.mode == "ddp" else "instance") + " x "
-    cpus = cpulist.render(cpu for share in shares for cpu in share.cpus)
+    cpus = cpulist.readable(cpu for share in shares for cpu in share.cpus)
     parts = [f"{who}{threads} on CPUs {cpus}", f"{plan.openmp} OpenMP", f"{plan.allocator} allocator"]
     return ", ".join(parts + ([f"profile {job.profile}"] if job.profile else []))
 

@@ -96,14 +96,14 @@ def _draw(machine: Machine, grant: Grant) -> None:
                 for start in range(0, len(cache), _CORES_PER_ROW)
             ]
             name = f"node {group[0].node}" if group[0].node >= 0 else "no node"
-            grid.add_row(name, Text(" ").join(caches), _strided(_cpus(group)))
+            grid.add_row(name, Text(" ").join(caches), cpulist.readable(_cpus(group)))
         return grid
 
     isa = f" ({' '.join(sorted(machine.isa))})" if machine.isa else ""
     console.print(f"{machine.model or 'Unknown processor'}{isa}", style="bold")
     console.print(f"{_size(machine.cores)}, {counted(len(machine.nodes), 'NUMA node')}")
     sockets = group_by(machine.cores, "socket")
-    if len(sockets) > 16:  # some hypervisors and POWER call each core a socket
+    if len(sockets) > 16:  # some hypervisors call each core a socket
         console.print(
             Panel(table(machine.cores, "numa"), title="all sockets", title_align="left", expand=False)
         )
@@ -111,15 +111,8 @@ def _draw(machine: Machine, grant: Grant) -> None:
         title = f"socket {cores[0].socket}: {counted(len(cores), 'core')}"
         console.print(Panel(table(cores, "numa"), title=title, title_align="left", expand=False))
     legend = zip(marks, ("core", "partly ours", "efficiency core", "not ours"))
-    console.print("  ".join(f"{sign} {name}" for sign, name in legend) + "  (gaps part L3s)", style="dim")
-    share = [f"{_size(machine.cores_within(grant.cpus))} ({_strided(sorted(grant.cpus))})"]
+    console.print("  ".join(f"{sign} {name}" for sign, name in legend) + "  (a gap: another L3)", style="dim")
+    share = [f"{_size(machine.cores_within(grant.cpus))} ({cpulist.readable(grant.cpus)})"]
     share += [f"a quota of {grant.cpu_quota:g} CPUs"] if grant.cpu_quota else []
     share += [f"{grant.memory_limits[0].bytes / 2**30:.1f} GiB of memory"] if grant.memory_limits else []
     console.print("This job may use " + "; ".join(share))
-
-
-def _strided(cpus: list[int]) -> str:
-    """Machines that number CPUs in turn across sockets get `0-78:2`, not forty numbers."""
-    step = cpus[1] - cpus[0] if len(cpus) > 3 else 1
-    regular = step > 1 and cpus == list(range(cpus[0], cpus[-1] + 1, step))
-    return f"{cpus[0]}-{cpus[-1]}:{step}" if regular else cpulist.render(cpus)

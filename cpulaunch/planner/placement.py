@@ -175,4 +175,4 @@ def _loader_reason(share: Share, settings: Settings) -> str:
     if share.loader_cpus == share.cpus:
         return "workers float over the rank's CPUs"
     kind = "cores of their own" if settings.loader_cores else "the CPUs that do not compute"
-    return f"workers run on {kind} ({cpulist.render(share.loader_cpus)})"
+    return f"workers run on {kind} ({cpulist.readable(share.loader_cpus)})"

@@ -32,6 +32,11 @@ def read_machine(root: Root, online: frozenset[int]) -> Machine:
     nodes = _read_nodes(root, online)
     node_of = {cpu: node.id for node in reversed(nodes) for cpu in node.cpus}
     socket_of = _sockets(root, leaders, related("core_siblings", "package_cpus"))
+    unnamed = root.number(f"{CPUS}/cpu{min(online)}/topology/physical_package_id") == -1
+    if unnamed and len(set(socket_of.values())) == len(leaders):
+        # POWER's hypervisor hides the chips and calls each core a package. Its NUMA nodes are the chips.
+        chips = sorted({node_of.get(cpu, -1) for cpu in leaders})
+        socket_of = {cpu: chips.index(node_of.get(cpu, -1)) for cpu in leaders}
     caches = _partition(leaders, lambda cpu: _l3_cpus(root, cpu) or _same(socket_of, cpu))
     l3_of = {cpu: index for index, group in enumerate(caches) for cpu in group}
     slow = efficiency_cpus(root, threads)

@@ -20,6 +20,7 @@ ids = st.frozensets(st.integers(0, 5000), max_size=40)
 @given(ids)
 def test_lists_and_masks_round_trip(cpus):
     assert cpulist.parse(cpulist.render(cpus)) == cpus
+    assert cpulist.parse(cpulist.readable(cpus)) == cpus
     assert cpulist.parse_mask(f"{sum(1 << cpu for cpu in cpus):x}") == cpus
 
 

@@ -54,6 +54,13 @@ def test_sockets_are_numbered_from_zero(tmp_path, package_ids):
     assert [core.socket for core in found.cores] == [0, 0, 1, 1]
 
 
+def test_where_each_core_is_an_unnamed_package_the_nodes_are_the_sockets(tmp_path):
+    files = {f"{CPU}/cpu{cpu}/topology/physical_package_id": -1 for cpu in range(4)}
+    files |= {f"{CPU}/cpu{cpu}/topology/core_siblings_list": cpu for cpu in range(4)}
+    found, _ = read(write(sysroot(tmp_path, cores=2, threads=1), files))
+    assert [core.socket for core in found.cores] == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(("speeds", "slow"), [((50, 52, 39, 39), [2, 3]), ((50, 52, 49, 48), [])])
 def test_efficiency_cores_by_frequency(tmp_path, speeds, slow):
     files = {f"{CPU}/cpu{cpu}/cpufreq/cpuinfo_max_freq": speed for cpu, speed in enumerate(speeds)}
