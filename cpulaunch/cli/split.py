@@ -18,7 +18,7 @@ from cpulaunch.settings import OPTIONS
 from cpulaunch.settings.option import SWITCH_WORDS, Option
 
 _BY_FLAG = {option.flag: option for option in OPTIONS.values()}
-_SHORT = {"-q": "--quiet", "-h": "--help"}
+_SHORT = {"-q": "--quiet", "-h": "--help", "-u": "--env=PYTHONUNBUFFERED=1"}
 
 
 def split(words: Sequence[str], own: Mapping[str, int]) -> tuple[Invocation, list[str]]:
@@ -32,8 +32,8 @@ def split(words: Sequence[str], own: Mapping[str, int]) -> tuple[Invocation, lis
         word = rest.popleft()
         if word == "--":
             break
-        flag, equals, attached = word.partition("=")
-        flag = _SHORT.get(flag, flag).replace("_", "-")
+        flag, equals, attached = _SHORT.get(word, word).partition("=")
+        flag = flag.replace("_", "-")
         value = attached if equals else None
         if flag in ("-m", "--module"):
             module = True

@@ -24,7 +24,6 @@ class Child(NamedTuple):
     tag: str = ""  # in front of each line
     shown: bool = True
     stdin: bool = False  # it gets ours
-    wrapped: bool = False  # it is not Python itself, but may start one
 
 
 def _channel(terminal: int | None, tag: str) -> tuple[int, int]:

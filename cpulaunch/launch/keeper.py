@@ -39,6 +39,11 @@ def supervise(
     0 or its end stops the job. `on_failure(status, summary)` is called as soon as the first failure is known.
     """
     _allow_files(len(children) * _FILES_PER_CHILD + 64)
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a pipe would become a closed stream
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # which would discard exit statuses
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
     others = set(processes.descendants(os.getpid()))
     (orders, send_order), (reports, send_report) = os.pipe(), os.pipe()

@@ -26,6 +26,11 @@ class Process(NamedTuple):
     session: int
 
 
+class Exit(NamedTuple):
+    status: int
+    shell_was_killed: bool  # so the command that it waited for may still run
+
+
 Table = dict[int, Process]
 
 
@@ -105,7 +110,7 @@ def signal_targets(pid: int, table: Table | None = None) -> list[int]:
     if pid not in table:
         return []
     # No Python yet, or another language. A shell acts on a signal only once its command has ended.
-    commands = _children_of(table).get(pid, []) if _program(pid) in _SHELLS else []
+    commands = _children_of(table).get(pid, []) if is_shell(pid) else []
     return [pid, *commands]
 
 
@@ -123,11 +128,25 @@ def exists(pid: int) -> bool:
     return True
 
 
-def reap() -> Iterator[tuple[int, int]]:
-    """The pid and wait status of each child that has ended."""
+def is_shell(pid: int) -> bool:
+    """Works for a child that has ended, too, until it is reaped."""
+    name = Root().text(f"/proc/{pid}/comm") or _program(pid)
+    return name in _SHELLS or name.endswith(".sh")
+
+
+def reap() -> Iterator[tuple[int, Exit]]:
+    """Each child that has ended, by pid."""
     with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            yield ended
+        while True:
+            pid, was_shell = -1, False
+            if hasattr(os, "waitid"):
+                if not (peeked := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                    return
+                pid, was_shell = peeked.si_pid, is_shell(peeked.si_pid)
+            pid, status = os.waitpid(pid, os.WNOHANG)
+            if not pid:
+                return
+            yield pid, Exit(shell_status(status), was_shell and os.WIFSIGNALED(status))
 
 
 def kill_descendants(sparing: Collection[int] = ()) -> None:

@@ -55,7 +55,6 @@ def run_ranks(
                 tag=f"[{number}] " if settings.tag and several else "",
                 shown=settings.show_ranks is None or index in settings.show_ranks,
                 stdin=index == 0 and (world is None or number == 0),
-                wrapped=job.target is not None and job.target.kind in ("shell", "executable"),
             )
         )
     attempt = world.restart_count if world else attempt

@@ -197,21 +197,17 @@ class Supervisor:
         exits = dict(processes.reap())
         for running in self._running:
             if running.pid in exits and running.status is None:
-                running.status = processes.shell_status(exits[running.pid])
+                running.status = exits[running.pid].status
                 # A wrapper dies of a scheduler's signal at once, while its Python is still saving. But
                 # the Pythons that a dead Python leaves are only its workers.
-                if (
-                    running.child.wrapped
-                    and os.WIFSIGNALED(exits[running.pid])
-                    and running.status - 128 in FORWARDED
-                ):
+                if exits[running.pid].shell_was_killed and running.status - 128 in FORWARDED:
                     running.orphans = processes.pythons_of(running.pid)
                     if running.pid in running.signalled:  # it started a Python just as we looked for one
                         processes.send(set(running.orphans) - running.signalled, running.status - 128)
                 if not running.orphans:
                     self._ended(running, running.status)
             elif running.orphans:
-                statuses = [processes.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
+                statuses = [exits[pid].status for pid in running.orphans if pid in exits]
                 running.orphans = [
                     pid for pid in running.orphans if pid not in exits and processes.exists(pid)
                 ]

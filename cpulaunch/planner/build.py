@@ -47,6 +47,11 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         reasons.setdefault("memory", memory_reason)
         threads = thread_variables(situation, share.threads, settings.threads is not None, said)
         env = {**common, **threads, **binding.env, **_identity(situation, settings, mode, index, len(shares))}
+        if (settings.threads or settings.smt) and share.threads > len(
+            situation.machine.cores_within(frozenset(share.cpus))
+        ):
+            # torch asks MKL for its thread count, and MKL would stop at the physical cores.
+            env["MKL_DYNAMIC"] = users_value(situation, "MKL_DYNAMIC") or "false"
         hooks, feature_notes = plan_features(settings, situation, share)
         said += feature_notes
         if situation.machine.system == "linux":

@@ -120,6 +120,11 @@ def test_crowded_threads_are_unpinned_and_stop_spinning(launch):
     assert launch(*ON_TWO, "job.py", script=script).status == 0
 
 
+def test_torch_takes_more_threads_than_cores_when_asked(launch):
+    script = "import torch; print(torch.get_num_threads())"
+    assert launch("--threads", len(CPUS) + 1, "job.py", script=script).out == f"{len(CPUS) + 1}\n"
+
+
 def test_gloo_threads_do_not_inherit_the_main_threads_cpu(launch):
     script = """
         import torch.distributed as dist

@@ -114,6 +114,18 @@ def test_a_python_may_finish_its_save_after_its_wrapper_died(launch, tmp_path):
     assert run.leaves_nothing()
 
 
+def test_the_workers_of_a_killed_python_are_not_waited_for(launch):
+    script = "os.fork() or time.sleep(600); report(f'ready{RANK}', os.getpid()); time.sleep(600)"
+    run = ready(launch("--ddp", 2, "--grace", "1h", "sh", "-c", "exec python job.py", script=script))
+    os.kill(run.value("ready1"), signal.SIGTERM)
+    assert (run.status, run.survivors()) == (143, [])
+
+
+def test_closed_streams_and_an_ignored_sigchld_do_no_harm(launch):
+    prefix = ["sh", "-c", 'exec env --ignore-signal=CHLD "$@" <&- >&- 2>&-', "sh"]
+    assert launch("--ddp", 2, "job.py", script="print(1); sys.exit(5)", prefix=prefix).status == 5
+
+
 def test_ranks_that_ignore_term_are_killed_after_the_grace(launch):
     script = "signal.signal(signal.SIGTERM, signal.SIG_IGN); report(f'ready{RANK}'); time.sleep(600)"
     run = ready(launch("--ddp", 2, "--grace", "0.2", "--max-restarts", 3, "job.py", script=script))
