@@ -56,7 +56,14 @@ class Belief:
         self._covariance[LEVEL][LEVEL] += (DRIFT_SHARE * self.noise) ** 2
 
     def difference(self, first: int | None, second: int | None = None) -> Prior:
-        signed = [(index + 1, sign) for index, sign in ((first, 1), (second, -1)) if index is not None]
+        return self._sum(
+            [(index + 1, sign) for index, sign in ((first, 1), (second, -1)) if index is not None]
+        )
+
+    def total(self, effects: Iterable[int]) -> Prior:
+        return self._sum([(index + 1, 1) for index in effects])
+
+    def _sum(self, signed: Sequence[tuple[int, int]]) -> Prior:
         variance = sum(a * b * self._covariance[i][j] for i, a in signed for j, b in signed)
         return Prior(sum(sign * self._mean[i] for i, sign in signed), math.sqrt(max(variance, 0.0)))
 

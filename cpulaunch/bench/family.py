@@ -117,8 +117,11 @@ class Family:
                         member.send_signal(signal.SIGSTOP)
         # Children first: the kernel wakes a stopped process group when its parent dies.
         self._kill(stopped[::-1])
-        self._wait(cleaners, 2.0)
+        self._wait(cleaners, 10.0)
         self._kill(cleaners)
+        for member in stopped:  # Intel's and LLVM's OpenMP remove this file only at a regular exit.
+            with contextlib.suppress(OSError):
+                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{member.pid}_{os.getuid()}")
 
     def _adopt_orphans(self) -> None:
         for pid in psutil.pids():

@@ -76,6 +76,18 @@ class Search:
         return kept if index is None else kept | {index}
 
     def best(self) -> Mix:
+        """A mix that was tried may be known to gain, while it is still open which of its parts does."""
+
+        def assured(mix: Mix) -> float:
+            total = self.belief.total(mix)
+            return total.mean - total.spread / 2 - SMALLEST_EFFECT * len(mix)
+
+        leaders = self._leaders()
+        mixes = {mix for mix, _ in self.trials}
+        mixes |= {mix - {index} for mix in mixes for index in mix}
+        return max([leaders, *sorted(mixes - self._banned, key=sorted)], key=assured)
+
+    def _leaders(self) -> Mix:
         """In each group the choice that leads, if its lead is more than a guess."""
         scores = {}
         for index in range(len(self.choices)):
@@ -87,9 +99,6 @@ class Search:
             if self._holder(mix, self.choices[index].group) is None and mix | {index} not in self._banned:
                 mix |= {index}
         return mix
-
-    def gain(self, mix: Mix) -> float:
-        return sum(self.belief.difference(index).mean for index in mix)
 
     def against_best(self, index: int, best: Mix) -> Prior:
         return self.belief.difference(index, self._holder(best, self.choices[index].group))

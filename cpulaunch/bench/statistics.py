@@ -63,6 +63,20 @@ def paired_ratio(pairs: Sequence[tuple[float, float]], error_rate: float = ERROR
     return Ratio(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), len(logs))
 
 
+def alternating_ratio(pairs: Sequence[tuple[float, float]], error_rate: float) -> Ratio:
+    """The same for runs in the order AB BA AB..., which cancels drift by itself.
+
+    Taking the spread within each side doubles the degrees of freedom, which matters for a few runs.
+    """
+    sides = list(zip(*pairs))
+    mean = math.log(statistics.geometric_mean(sides[0]) / statistics.geometric_mean(sides[1]))
+    spread = noise(sides)
+    if spread is None:
+        return Ratio(math.exp(mean), 0.0, math.inf, len(pairs))
+    reach = min(t_critical(error_rate, 2 * len(pairs) - 2) * spread * math.sqrt(2 / len(pairs)), 50.0)
+    return Ratio(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), len(pairs))
+
+
 def corrected(comparisons: int) -> float:
     """Bonferroni's share of the error rate, so that it holds for the whole table."""
     return ERROR_RATE / max(1, comparisons)

@@ -12,11 +12,11 @@ from typing import Any
 from cpulaunch.bench.choices import Choice
 from cpulaunch.bench.observation import HUNG, OK, REFUSED, Observation, loss_shift
 from cpulaunch.bench.search import Mix, Search
-from cpulaunch.bench.statistics import SMALLEST_GAIN, Ratio, paired_ratio
+from cpulaunch.bench.statistics import SMALLEST_GAIN, Ratio, alternating_ratio
 from cpulaunch.errors import UserError
 
 FEWEST_PAIRS, MOST_PAIRS = 3, 12
-CONFIRMING_SHARE = 0.5
+CONFIRMING_SHARE = 0.55
 # Two-sided rates. A default is wrongly replaced in at most 4% + 9 looks of 0.1% of all cases.
 FINAL_ERROR_RATE, EARLY_ERROR_RATE = 0.08, 0.002
 PATIENCE = 4.0  # A trial that takes this many times its expected time is hung, or a sure loser.
@@ -64,7 +64,7 @@ class Tuning:
 
     def ratio(self, error_rate: float = FINAL_ERROR_RATE) -> Ratio | None:
         speeds = [(self.speed(ours.value or 1), self.speed(theirs.value or 1)) for ours, theirs in self.pairs]
-        return paired_ratio(speeds, error_rate) if speeds else None
+        return alternating_ratio(speeds, error_rate) if speeds else None
 
     def _try(self, phase: str, mix: Mix, timeout: float) -> Observation:
         values = self.search.values(mix)
@@ -110,8 +110,9 @@ class Tuning:
     def _reserve(self) -> float:
         """Time to keep for the confirmation: little for a gain far above the noise."""
         best = self.search.best()
-        gain, pair = self.search.gain(best), self._pair_seconds(best)
-        wanted = 2 + 2 * (3 * self.search.belief.noise / gain) ** 2 if gain > 0 else MOST_PAIRS
+        belief, pair = self.search.belief, self._pair_seconds(best)
+        gain = belief.total(best).mean - belief.total(best).spread
+        wanted = FEWEST_PAIRS + 2 * (4 * belief.noise / gain) ** 2 if gain > 0 else MOST_PAIRS
         pairs = min(wanted, MOST_PAIRS, CONFIRMING_SHARE * self.budget / pair)
         return max(FEWEST_PAIRS, round(pairs)) * pair
 
@@ -124,7 +125,9 @@ class Tuning:
             if mix is None:
                 return
             expected = self.search.duration(mix)
-            result = self._try("search", mix, min(max(PATIENCE * expected, 30), available + expected))
+            result = self._try(
+                "search", mix, min(max(PATIENCE * expected, 30), available + self.search.duration(DEFAULT))
+            )
             fault = self._fault(result)
             if result.status == REFUSED and mix:
                 self.search.rule_out(mix)

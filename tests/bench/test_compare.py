@@ -18,12 +18,11 @@ from cpulaunch.bench.observation import Method, Observation
 from cpulaunch.bench.results import Entrant, Results, Run
 from cpulaunch.bench.variants import read_variants
 from cpulaunch.cli.compare import _read_flags
-from tests.running import wait_until
 
 SCRIPT = """
     speed = os.environ.get("SPEED", "100")
     if speed == "hang" or (speed == "200" and os.path.exists("hold")):
-        open("seen/holding", "w").close()
+        report("seen/holding", json.loads(os.environ["CPULAUNCH_HOOK_TRIAL"])["folder"])
         time.sleep(170)
     print(int(speed), "it/s")
 """
@@ -93,10 +92,12 @@ def test_an_interruption_loses_nothing_and_the_same_command_resumes(launch, tmp_
     (tmp_path / "hold").touch()
     words = (*COMPARE, "--rounds", 2, "--seed", 4, "--vary", "SPEED=150,200", "job.py")
     run = launch(*words, script=SCRIPT)
-    wait_until((tmp_path / "seen/holding").exists)
+    folder = run.value("seen/holding")
     run.process.send_signal(number)
     assert run.status == 128 + number
     assert run.leaves_nothing()
+    assert os.path.exists(folder) == (number == signal.SIGKILL)
+    shutil.rmtree(folder, ignore_errors=True)
     (path,) = (tmp_path / "cpulaunch-results").iterdir()
     saved = json.loads(path.read_text())
     assert (saved["version"], saved["finished"], bool(saved["runs"])) == (1, False, True)

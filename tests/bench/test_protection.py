@@ -130,6 +130,27 @@ def test_writable_folders_are_real(project):
     assert set(contents(project)) == {"job.py", "data", "data/set"}
 
 
+def test_a_file_moved_out_of_a_writable_folder_is_not_lost(project):
+    script = "import os; os.rename('data/set', 'set'); assert open('set/a').read() == 'old'"
+    put(project, {"data/set/a": "old", "job.py": script})
+    before = contents(project)
+    assert trial("job.py", writable=["data"]).status == "ok"
+    assert contents(project) == before
+
+
+def test_a_killed_trial_leaves_no_semaphores_in_shared_memory(project):
+    put(project, {"job.py": """
+        import multiprocessing, time
+        lock = multiprocessing.get_context("spawn").Lock()
+        open("data/name", "w").write(lock._semlock.name)
+        while True:
+            print("5 it/s")
+            time.sleep(0.05)
+    """, "data/name": ""})  # fmt: skip
+    assert trial("job.py", writable=["data"], measure="metric", metric=r"(\d) it/s").value == 5
+    assert not os.path.exists("/dev/shm/sem." + Path("data/name").read_text()[1:])
+
+
 def test_a_huge_file_is_not_copied(project):
     put(
         project, {"job.py": "open('big', 'a').write('x'); import os; os.rename('big2', 'b'); open('b', 'r+')"}

@@ -87,6 +87,11 @@ def test_a_failure_is_blamed_on_the_one_choice_that_causes_it(fault, outcome):
     assert [row.outcome for row in findings(tuning) if row.setting == "--channels-last"] == [outcome]
 
 
+def test_a_bundle_that_gains_is_kept_without_time_to_try_its_parts():
+    tuning = tuned({("channels_last", True): 1.12}, budget=55, noise=0.002)
+    assert "channels_last" in tuning.winner
+
+
 def test_a_budget_that_is_too_small_says_what_is_needed():
     assert "--budget 75s" in tuned({}, budget=20).reason
     with pytest.raises(UserError, match="raise --budget"):

@@ -251,13 +251,16 @@ class Overlay:
         if new.direct:  # Callers such as shutil.move then copy and delete, which is diverted piece by piece.
             raise fail(errno.EXDEV, destination)
         target = self._new(new, destination)
-        if not old.direct:
+        # Only the trial's own temporary files really move: the mirror is deleted with all that is in it.
+        temporary = old.name.startswith(os.path.dirname(self.mirror) + "/")
+        if not temporary:
             self._borrow(old)
+        if not old.direct:
             self._hide(old)
         if stat.S_ISDIR(replaced):
             self._drop(new)
         self._hide(new)
-        return rename(old.place if old.direct else self.mirror + old.name, target)
+        return rename(old.place if temporary else self.mirror + old.name, target)
 
     def _borrow(self, entry: Entry) -> None:
         """Give everything at or under the entry a name in the mirror, so that one rename moves it all."""
