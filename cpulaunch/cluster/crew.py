@@ -13,11 +13,10 @@ from cpulaunch._hook.world import EXIT_SOLO
 from cpulaunch.cluster.link import Inbox, Link, start_helper
 from cpulaunch.cluster.messages import RanksEnded, RanksFailed
 from cpulaunch.errors import UserError
+from cpulaunch.launch.failure import AFTER_LOST_PEER
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.ranks import run_ranks
 from cpulaunch.planner.world import World
-
-AFTER_LOST_PEER = " after losing a peer"
 
 
 class Crew:

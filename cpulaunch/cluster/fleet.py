@@ -8,6 +8,7 @@ import resource
 import secrets
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -68,7 +69,9 @@ class Fleet:
                 Start(argv, {identity: self.own_rank}, transports.VARIABLE, self._job.environ), local=True
             )
         _allow_descriptors(4 * len(self._sites) + 256)
-        self._relay = Relay([self._spawn(start, local=False) for start in starts])
+        for start in starts:
+            self._spawn(start, local=False)
+        self._relay = Relay([process for _, process in self._running])
         self._relay.start()
 
     def ended(self) -> Iterator[tuple[int, str]]:
@@ -143,21 +146,25 @@ class Fleet:
             self._secret_file = path
         return self._secret_file
 
-    def _spawn(self, start: Start, *, local: bool) -> subprocess.Popen[bytes]:
+    def _spawn(self, start: Start, *, local: bool) -> None:
         self.ranks.update(start.nodes)
         environ = dict(start.environ)
         if start.secret == transports.VARIABLE:
             environ[transports.SECRET_VARIABLE] = self._secret
-        pipe = None if local else subprocess.PIPE
-        argv = start.argv if local else [*_SHIELD, *start.argv]
+        # A full pipe would mix two writers' lines, so there the relay writes for this node too.
+        stdout, stderr = (subprocess.PIPE if not local or _is_pipe(stream) else None for stream in (1, 2))
         process = subprocess.Popen(
-            argv, env=environ, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            start.argv if local else [*_SHIELD, *start.argv],
+            env=environ,
+            stdin=None if local else subprocess.PIPE,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
         )
         self._running.append((start, process))
         if process.stdin:
             with contextlib.suppress(OSError), process.stdin as stdin:
                 stdin.write(f"{self._secret}\n".encode() if start.secret == transports.STDIN else b"")
-        return process
 
     def _admit_all(self) -> None:
         while True:
@@ -171,6 +178,14 @@ class Fleet:
             link.pump(self._inbox)
         else:
             link.close()
+
+
+def _is_pipe(descriptor: int) -> bool:
+    try:
+        mode = os.fstat(descriptor).st_mode
+    except OSError:
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 def _allow_descriptors(needed: int) -> None:

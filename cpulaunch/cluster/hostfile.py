@@ -6,7 +6,7 @@ import re
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
-from cpulaunch.probe.schedulers.reading import node_file_lines, whole_number
+from cpulaunch.probe.schedulers.reading import read_node_file, whole_number
 from cpulaunch.settings.ranks import MAX_RANKS
 
 
@@ -14,19 +14,21 @@ def read_hostfile(path: str) -> dict[str, int | None]:
     """Each host once, in order, with its slots where the file gives them."""
     spellings: dict[str, str] = {}
     hosts: dict[str, int | None] = {}
-    for where, line in node_file_lines(path, "host file"):
-        names, slots = _read_line(line, where)
-        for name in expand(names, where):
+    mentions = 0  # by bracket lists, which a short file could repeat without end
+    for names, slots, where in read_node_file(path, "host file", _read_line):
+        expanded = expand(names, where) if names not in hosts else [names]
+        mentions += len(expanded) - 1
+        for name in expanded:
             host = spellings.setdefault(name.lower(), name)
             hosts[host] = ((hosts.get(host) or 0) + (slots or 0)) or None
             if (hosts[host] or 0) > MAX_RANKS:
                 raise UserError(f"{where}: {host} has more than {MAX_RANKS} slots, which is the limit")
-        if len(hosts) > MAX_HOSTS:
+        if max(len(hosts), mentions) > MAX_HOSTS:
             raise too_many_hosts(path)
     return hosts
 
 
-def _read_line(line: str, where: str) -> tuple[str, int | None]:
+def _read_line(line: str, where: str) -> tuple[str, int | None, str]:
     names, *attributes = "=".join(part.strip() for part in line.split("=")).split()
     slots = None
     if names.count(":") == 1:  # more than one is an IPv6 address
@@ -40,4 +42,4 @@ def _read_line(line: str, where: str) -> tuple[str, int | None]:
             raise UserError(
                 f"{where}: {shown(attribute)} is not understood; write one HOST or HOST slots=N a line"
             )
-    return names, slots
+    return names, slots, where

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import socket
+import time
+from collections.abc import Iterable
 
 from cpulaunch.cluster import cards, network
 from cpulaunch.console import say
@@ -16,6 +19,7 @@ from cpulaunch.probe.schedulers.ancestors import mpi_launchers
 from cpulaunch.probe.schedulers.reading import query
 
 CARD_SECONDS = 60.0
+CALL_BACK_SECONDS = 30.0
 
 
 def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
@@ -72,18 +76,30 @@ def _hold_port(preferred: int) -> int:
 
 def _address_to_publish() -> str:
     """The address that mpirun itself talks to the other nodes from; else the hostname's; else any."""
+    own, launchers = network.outward_addresses(), mpi_launchers()
+    # MPICH starts the ranks beside mpiexec before the other nodes have called it.
+    beside_mpiexec = any(os.path.basename(words[0]).startswith("mpi") for words in launchers.values())
+    deadline = time.monotonic() + (CALL_BACK_SECONDS if beside_mpiexec and len(own) > 1 else 0)
+    while not (used := _addresses_in_use(launchers, own)) and time.monotonic() < deadline:
+        time.sleep(cards.POLL_SECONDS)
+    named = (address for _, address in network.resolve(socket.gethostname()) if address in own)
+    return next(itertools.chain(used, named, own), network.LOOPBACK)
+
+
+def _addresses_in_use(pids: Iterable[int], own: list[str]) -> list[str]:
+    """Those of `own` from which these processes are connected to another machine."""
     import psutil
 
-    own = network.outward_addresses()
-    for pid in mpi_launchers():
+    used = []
+    for pid in pids:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             connections = getattr(process, "net_connections", None) or process.connections  # renamed in 6.0
             for connection in connections("tcp"):
-                if connection.raddr and connection.laddr.ip in own and connection.raddr.ip not in own:
-                    return str(connection.laddr.ip)
-    named = [address for _, address in network.resolve(socket.gethostname()) if address in own]
-    return next(iter([*named, *own]), network.LOOPBACK)
+                ends = [end.ip.removeprefix("::ffff:") for end in (connection.laddr, connection.raddr) if end]
+                if len(ends) == 2 and ends[0] in own and ends[1] not in own:
+                    used.append(ends[0])
+    return used
 
 
 def _slurm_address(node: str, job: Job) -> str:

@@ -23,16 +23,18 @@ def plan_for_sites(job: Job, sites: Sequence[Site], started_by: str) -> Plan:
     world_size = sum(len(plan.ranks) for plan in per_node)
     if world_size > MAX_LISTED_RANKS:
         raise UserError(f"a plan lists up to {MAX_LISTED_RANKS:,} ranks, and this job has {world_size:,}")
+    master = job.settings.master_addr or sites[0].host.name
     ranks: list[RankPlan] = []
     for node_rank, (site, plan) in enumerate(zip(sites, per_node)):
         for rank in plan.ranks:
-            env = {**rank.env, **_world_variables(len(ranks), world_size, node_rank, len(sites))}
+            place = _world_variables(len(ranks), world_size, node_rank, len(sites))
+            env = {**rank.env, **place, "MASTER_ADDR": master}
             ranks.append(replace(rank, rank=len(ranks), env=env, host=site.host.name))
     assumed = Note(
         "nodes-assumed-alike", "other nodes are shown as built like this one; each plans for itself at launch"
     )
     first = per_node[0]
-    reasons = {**first.reasons, "nodes": f"{len(sites)}, {started_by}; the master is {sites[0].host.name}"}
+    reasons = {**first.reasons, "nodes": f"{len(sites)}, {started_by}; the master is {master}"}
     return replace(
         first, ranks=tuple(ranks), world_size=world_size, reasons=reasons, notes=(*first.notes, assumed)
     )

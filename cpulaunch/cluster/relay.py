@@ -33,8 +33,8 @@ class Relay(threading.Thread):
         self._selector = selectors.DefaultSelector()
         for process in processes:
             for pipe, destination in ((process.stdout, STDOUT), (process.stderr, STDERR)):
-                assert pipe
-                self._selector.register(pipe, selectors.EVENT_READ, _Stream(process.pid, destination))
+                if pipe:
+                    self._selector.register(pipe, selectors.EVENT_READ, _Stream(process.pid, destination))
 
     def run(self) -> None:
         while self._selector.get_map():
@@ -66,7 +66,7 @@ class Relay(threading.Thread):
 
 
 def _write_lines(descriptor: int, lines: bytes) -> None:
-    """In pieces that a pipe takes at once, since this node's own ranks write to it too."""
+    """In pieces that a pipe takes at once, since the launcher's own words go there too."""
     while lines:
         end = lines.rfind(b"\n", 0, select.PIPE_BUF) + 1 or lines.find(b"\n") + 1 or len(lines)
         lines = lines[os.write(descriptor, lines[:end]) :]

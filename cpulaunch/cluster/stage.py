@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from cpulaunch.cluster.layout import idle_notes, meeting_from, sites_of
+from cpulaunch.cluster.layout import Site, idle_notes, meeting_from, sites_of
 from cpulaunch.cluster.messages import Verdict
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
@@ -16,12 +16,16 @@ from cpulaunch.probe.schedulers.reading import own_name
 
 
 def stage(job: Job, proceed: Callable[[Job], int]) -> int:
-    if os.name != "posix":
-        raise UserError("several nodes need Linux or macOS; use torchrun here")
     outer, sites = job.situation.outer, sites_of(job)
+    if os.name != "posix":
+        if outer:
+            return proceed(job)
+        raise UserError("several nodes need Linux or macOS; start cpulaunch under torchrun here")
     if outer and not _launches_a_node(job, outer):
         from cpulaunch.cluster.outer import master_variables
 
+        if job.settings.ddp and outer.rank == 0 and not job.settings.quiet:
+            say(f"{outer.launcher} has already started {outer.world_size} ranks, so --ddp starts no more")
         return proceed(job.with_env(master_variables(job, outer)))
     if outer:
         return _run_node(_as_node_launcher(job, outer))
@@ -31,7 +35,7 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
         from cpulaunch.cluster.head import Head
 
         return _conclude(Head(job, sites).run())
-    if job.settings.spans_nodes and not _is_first_of_one(job):
+    if job.settings.spans_nodes and not _is_one_node_batch_job(job):
         return _run_node(job)
     return proceed(job)
 
@@ -46,9 +50,7 @@ def describe(job: Job) -> Plan:
             f"from {batch.scheduler} job {batch.job_id}" if batch and not settings.hostfile else "over ssh"
         )
         plan = plan_for_sites(job, sites, source)
-    elif settings.spans_nodes and not job.situation.outer and not _is_first_of_one(job):
-        from cpulaunch.cluster.layout import Site
-
+    elif settings.spans_nodes and not job.situation.outer and not _is_one_node_batch_job(job):
         meeting = meeting_from(settings, own_name(job.environ))
         names = (
             meeting.name if rank == meeting.node_rank else f"node{rank}" for rank in range(meeting.max_nodes)
@@ -58,7 +60,7 @@ def describe(job: Job) -> Plan:
     return replace(plan, notes=(*plan.notes, *idle_notes(job, sites)))
 
 
-def _is_first_of_one(job: Job) -> bool:
+def _is_one_node_batch_job(job: Job) -> bool:
     """`--nnodes 1:4` in a one-node batch job, with nothing to tell other nodes where to join."""
     settings = job.settings
     return bool(job.situation.batch) and settings.node_rank is None and not settings.rdzv_endpoint

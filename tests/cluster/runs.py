@@ -15,7 +15,7 @@ CPULAUNCH = [sys.executable, "-m", "cpulaunch"]
 _FOREIGN = ("SLURM", "PBS_", "LSB_", "FLUX_", "OMP", "CPULAUNCH_", "GLOO_", "MASTER_", "SSH_", "XDG_")
 
 PRELUDE = """
-import json, os, signal, socket, sys, time
+import gc, json, os, signal, socket, sys, time
 RANK, ROUND = int(os.environ.get("RANK", 0)), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 HERE = os.path.dirname(os.path.abspath(__file__))
 def report(name, value=True):
@@ -29,7 +29,9 @@ def facts():
     return dict(os.environ, host=socket.gethostname(), cwd=os.getcwd(), args=sys.argv[1:], pid=os.getpid(),
                 parent=os.getppid(), cpus=sorted(os.sched_getaffinity(0)))
 def total():
+    gc.disable()  # these two spare the test much of torch's start and exit
     import torch, torch.distributed as dist
+    gc.freeze()
     dist.init_process_group("gloo")
     value = torch.tensor(RANK + 1)
     dist.all_reduce(value)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 
 import psutil
 import pytest
@@ -36,7 +37,7 @@ def test_nodes_of_different_sizes_form_one_world(runs, spread):
     for rank in ranks:
         assert (rank["total"], rank["WORLD_SIZE"], rank["GLOO_SOCKET_IFNAME"]) == (6, "3", INTERFACE)
         assert (rank["args"], rank["cwd"], rank["WORDS"]) == (args, str(runs.folder), "x 'y'\n$z")
-        assert "CPULAUNCH_AGENT_SECRET" not in rank
+        assert rank["MASTER_ADDR"] == "10.91.0.1" and "CPULAUNCH_AGENT_SECRET" not in rank
     assert sorted(line.split()[-1] for line in run.output.splitlines()) == ["0", "1", "2"]
     runs.expect_no_survivors()
 
@@ -73,12 +74,15 @@ def test_each_signal_reaches_each_rank_once_from_a_head_that_is_no_node(runs, sp
     run.succeeds()
 
 
-def test_a_failure_restarts_all_nodes_and_the_last_gives_the_status(runs, spread):
+def test_a_failure_restarts_all_nodes_and_the_last_cause_gives_the_status(runs, spread):
     runs.script(
         """
         report(f"round{ROUND}-{RANK}", os.environ["MASTER_PORT"])
         wait_for(f"round{ROUND}-0")
-        sys.exit(7 + ROUND) if RANK else time.sleep(600)
+        if RANK == 0 and ROUND == 1:  # dies first, but only of the other's trouble
+            sys.exit("RuntimeError: Connection closed by peer")
+        time.sleep(1 if RANK else 600)
+        sys.exit(7 + ROUND)
         """
     )
     run = spread("n1\nn2\n", "--max-restarts", "1")
@@ -88,6 +92,15 @@ def test_a_failure_restarts_all_nodes_and_the_last_gives_the_status(runs, spread
     )
     assert "on n2, rank 1" in run.last_line
     runs.expect_no_survivors()
+
+
+def test_a_slow_reader_gets_every_line_of_every_node_whole(runs, hosts, ssh):
+    runs.script("report(f'rank{RANK}'); print((str(RANK) * 100 + '\\n') * 5000, end='')")
+    (runs.folder / "hosts").write_text("n1\nn2\n")
+    reader = "until [ -e rank0 -a -e rank1 ]; do sleep 0.1; done; sleep 1; dd bs=999 2>/dev/null"
+    launch = [*CPULAUNCH, "--hostfile", "hosts", "--ssh", ssh, "job.py"]
+    run = runs.start("sh", "-c", f'"$@" | ({reader})', "sh", *launch, on=hosts.enter("n1")).succeeds()
+    assert Counter(run.output.splitlines()) == {f"[{rank}] {str(rank) * 100}": 5000 for rank in range(2)}
 
 
 def test_nothing_outlives_a_killed_head(runs, spread):

@@ -82,6 +82,7 @@ def test_host_files_read_alike_in_every_spelling(tmp_path, content):
         ("a\nb slots=two\n", "line 2, slots: 'two'"),
         ("a slots=0\n", "line 1, slots: '0'"),
         ("a slots=5000\n", "more than 4096 slots"),
+        ("n[1-60000]\n" * 3, "more than 100,000 hosts"),
         ("a b\n", "line 1: 'b' is not understood"),
         ("a\n-oProxyCommand\n", "line 2: '-oProxyCommand' is not a host name"),
     ],

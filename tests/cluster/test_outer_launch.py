@@ -18,7 +18,7 @@ two_cores = pytest.mark.skipif(
 def across_hosts(launcher, ssh, runs):
     need(f"mpirun.{launcher}")
     wrapper = runs.folder / "ssh"
-    wrapper.write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
+    wrapper.write_text(f'#!/bin/sh\nsleep 1; exec {ssh} "$@"\n')  # the first host's rank is well ahead
     wrapper.chmod(0o755)
     if launcher == "mpich":
         return ["mpirun.mpich", "-launcher-exec", wrapper, "-hosts", "n1,n2", "-n", 2]

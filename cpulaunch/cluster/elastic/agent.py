@@ -18,6 +18,7 @@ from cpulaunch.cluster import messages
 from cpulaunch.cluster.elastic.ledger import Failure, Ledger, Member
 from cpulaunch.cluster.elastic.store import Venue, open_server
 from cpulaunch.cluster.link import TICK_SECONDS, Inbox, Link
+from cpulaunch.cluster.network import is_loopback
 
 # torch sleeps this long between looks at the workers; `_monitor_workers` does the real waiting.
 MONITOR_INTERVAL = 0.001
@@ -73,10 +74,11 @@ class DelegatingAgent(SimpleElasticAgent):  # type: ignore[misc]
             Member(self._meeting.name, self._venue.own_address, self._venue.store_address, port)
         )
         master = self._ledger.members[0]
+        as_given = self._static and not is_loopback(self._meeting.host)
         first = worker_group.workers[0]
         self._launcher.send(
             messages.StartRanks(
-                master_addr=self._meeting.host if self._static else self._ledger.address_of(0) or master.name,
+                master_addr=self._meeting.host if as_given else self._ledger.address_of(0) or master.name,
                 master_port=master.ranks_port,
                 world_size=first.world_size,
                 first_rank=first.global_rank,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -43,9 +44,12 @@ def _live_as_long_as(launcher: Link, inbox: Inbox) -> None:
 
 
 def _take_part(join: Join, launcher: Link, inbox: Inbox) -> None:
+    gc.disable()  # importing torch makes many objects and little garbage, and every node waits for it
     from cpulaunch.cluster.elastic import store
     from cpulaunch.cluster.elastic.agent import DelegatingAgent
 
+    gc.freeze()
+    gc.enable()
     agent = DelegatingAgent(join, store.enter(join.meeting), launcher, inbox)
     if agent.run() is None:
         launcher.send(Verdict(0, "the job ended while this node was waiting as a spare"))

@@ -73,8 +73,8 @@ def _serve(meeting: Meeting) -> TCPStore | None:
             return open_server(meeting.port)
         except RuntimeError:
             raise UserError(
-                f"cannot listen on port {meeting.port} of {meeting.name}: another job, or another node rank 0, "
-                "may have it; choose another --master-port"
+                f"cannot listen on port {meeting.port} of {meeting.name}: another job, or another "
+                "node rank 0, may have it; choose another --master-port"
             ) from None
     wish = meeting.options.get("is_host")
     hosts = is_own_address(meeting.host) if wish is None else wish.lower() in ("1", "true", "t", "yes", "y")

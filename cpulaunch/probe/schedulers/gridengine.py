@@ -10,8 +10,8 @@ from cpulaunch.probe.schedulers.hostlist import checked_host
 from cpulaunch.probe.schedulers.reading import (
     count_in,
     merge_slots,
-    node_file_lines,
     own_position,
+    read_node_file,
     whole_number,
 )
 
@@ -26,9 +26,10 @@ def read(environ: Mapping[str, str]) -> BatchJob:
     if not os.path.exists(path):  # no parallel environment, or not the job's first node
         alone = (count_in(environ, "NHOSTS") or 1) == 1
         return BatchJob("gridengine", environ["JOB_ID"], (), count_in(environ, "NSLOTS") if alone else None)
-    slots = []
-    for where, line in node_file_lines(path, "host file (PE_HOSTFILE)"):
-        name, count, *_ = (*line.split(), "")  # then the queue and the processor range
-        slots.append((checked_host(name, where), whole_number(count, f"{where}, slots")))
-    hosts = merge_slots(slots, "PE_HOSTFILE")
+    hosts = merge_slots(read_node_file(path, "host file (PE_HOSTFILE)", _read_line), "PE_HOSTFILE")
     return BatchJob("gridengine", environ["JOB_ID"], hosts, hosts[own_position(hosts, environ) or 0].cpus)
+
+
+def _read_line(line: str, where: str) -> tuple[str, int]:
+    name, count, *_ = (*line.split(), "")  # then the queue and the processor range
+    return checked_host(name, where), whole_number(count, f"{where}, slots")

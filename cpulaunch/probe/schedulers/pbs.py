@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,10 +14,10 @@ from cpulaunch.probe.schedulers.hostlist import checked_host
 from cpulaunch.probe.schedulers.reading import (
     count_in,
     merge_slots,
-    node_file_lines,
     own_name,
     own_position,
     query,
+    read_node_file,
 )
 
 CPUSET_PATH = "/proc/self/cpuset"
@@ -30,15 +31,15 @@ def is_torque(environ: Mapping[str, str]) -> bool:
 
 
 def node_file_hosts(environ: Mapping[str, str]) -> list[str]:
-    """A name for each line. None on the job's other nodes, where the file does not exist."""
+    """A name for each line. Empty on the job's other nodes, where the file does not exist."""
     path = environ.get("PBS_NODEFILE", "")
     if not os.path.exists(path):
         return []
-    return [checked_host(line, where) for where, line in node_file_lines(path, "node file (PBS_NODEFILE)")]
+    return read_node_file(path, "node file (PBS_NODEFILE)", checked_host)
 
 
 def read_torque(environ: Mapping[str, str]) -> BatchJob:
-    hosts = merge_slots(((name, 1) for name in node_file_hosts(environ)), "PBS_NODEFILE")
+    hosts = merge_slots(Counter(node_file_hosts(environ)).items(), "PBS_NODEFILE")
     hosts = hosts or (Host(own_name(environ), count_in(environ, "PBS_NUM_PPN")),)
     return BatchJob("torque", environ["PBS_JOBID"], hosts, hosts[own_position(hosts, environ) or 0].cpus)
 
@@ -92,7 +93,7 @@ def holds_every_slot(report: str, job_id: str) -> bool:
 def read_openpbs(environ: Mapping[str, str]) -> BatchJob:
     """The node file has a line per MPI process or chunk, and NCPUS tells only of the first."""
     job_id, lines, ncpus = environ["PBS_JOBID"], node_file_hosts(environ), count_in(environ, "NCPUS")
-    listed = merge_slots(((name, 1) for name in lines), "PBS_NODEFILE")
+    listed = merge_slots(Counter(lines).items(), "PBS_NODEFILE")
     exact = _exec_hosts(query(environ, "qstat", "-f", job_id) or "") if len(lines) > 1 else {}
     hosts = tuple(
         Host(name, exact.get(name.partition(".")[0].lower()) or max(count or 1, ncpus or 1))

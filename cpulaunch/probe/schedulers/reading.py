@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import Host
@@ -12,6 +13,7 @@ from cpulaunch.probe.programs import which
 from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, same_host, too_many_hosts
 from cpulaunch.textfile import read_text
 
+Entry = TypeVar("Entry")
 MAX_NODE_FILE_BYTES = 32 << 20
 QUERY_SECONDS = 15
 
@@ -50,12 +52,16 @@ def merge_slots(slots: Iterable[tuple[str, int]], source: str) -> tuple[Host, ..
     return tuple(Host(name, count) for name, count in totals.items())
 
 
-def node_file_lines(path: str, what: str) -> list[tuple[str, str]]:
-    """(where, text) for each line with something on it. A # starts a comment."""
-    lines = (
-        line.partition("#")[0].strip() for line in read_text(path, what, MAX_NODE_FILE_BYTES).split("\n")
-    )
-    found = [(f"{path} line {number}", line) for number, line in enumerate(lines, 1) if line]
+def read_node_file(path: str, what: str, parse: Callable[[str, str], Entry]) -> list[Entry]:
+    """`parse(text, where)` of each line with something on it. A # starts a comment."""
+    lines = read_text(path, what, MAX_NODE_FILE_BYTES).split("\n")
+    # A file with a line per slot repeats each line dozens of times, so parse each only once.
+    entries: dict[str, Entry | None] = {}
+    for number, line in enumerate(lines, 1):
+        if line not in entries:
+            text = line.partition("#")[0].strip()
+            entries[line] = parse(text, f"{path} line {number}") if text else None
+    found = [entry for entry in map(entries.get, lines) if entry is not None]
     if not found:
         raise UserError(f"the {what} {path!r} names no host; it needs one on each line")
     return found
