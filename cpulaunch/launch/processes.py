@@ -26,11 +26,6 @@ class Process(NamedTuple):
     session: int
 
 
-class Exit(NamedTuple):
-    status: int
-    shell_was_killed: bool  # so the command that it waited for may still run
-
-
 Table = dict[int, Process]
 
 
@@ -134,19 +129,20 @@ def is_shell(pid: int) -> bool:
     return name in _SHELLS or name.endswith(".sh")
 
 
-def reap() -> Iterator[tuple[int, Exit]]:
-    """Each child that has ended, by pid."""
+def reap(shells: set[int] | None = None) -> Iterator[tuple[int, int]]:
+    """The pid and wait status of each child that has ended. Those that were shells are added to `shells`."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            pid, was_shell = -1, False
-            if hasattr(os, "waitid"):
+            pid = -1
+            if shells is not None and hasattr(os, "waitid"):
                 if not (peeked := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
                     return
-                pid, was_shell = peeked.si_pid, is_shell(peeked.si_pid)
+                pid = peeked.si_pid
+                shells.update([pid] if is_shell(pid) else [])
             pid, status = os.waitpid(pid, os.WNOHANG)
             if not pid:
                 return
-            yield pid, Exit(shell_status(status), was_shell and os.WIFSIGNALED(status))
+            yield pid, status
 
 
 def kill_descendants(sparing: Collection[int] = ()) -> None:

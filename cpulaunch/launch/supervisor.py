@@ -194,20 +194,21 @@ class Supervisor:
             self._forward(signal.SIGTERM)
 
     def _reap(self) -> None:
-        exits = dict(processes.reap())
+        shells: set[int] = set()
+        exits = dict(processes.reap(shells))
         for running in self._running:
             if running.pid in exits and running.status is None:
-                running.status = exits[running.pid].status
+                running.status = processes.shell_status(exits[running.pid])
                 # A wrapper dies of a scheduler's signal at once, while its Python is still saving. But
                 # the Pythons that a dead Python leaves are only its workers.
-                if exits[running.pid].shell_was_killed and running.status - 128 in FORWARDED:
+                if running.pid in shells and -os.waitstatus_to_exitcode(exits[running.pid]) in FORWARDED:
                     running.orphans = processes.pythons_of(running.pid)
                     if running.pid in running.signalled:  # it started a Python just as we looked for one
                         processes.send(set(running.orphans) - running.signalled, running.status - 128)
                 if not running.orphans:
                     self._ended(running, running.status)
             elif running.orphans:
-                statuses = [exits[pid].status for pid in running.orphans if pid in exits]
+                statuses = [processes.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
                 running.orphans = [
                     pid for pid in running.orphans if pid not in exits and processes.exists(pid)
                 ]
