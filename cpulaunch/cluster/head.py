@@ -16,7 +16,7 @@ from cpulaunch.cluster.link import STOP_SIGNALS, TICK_SECONDS, Clock, Inbox, Lin
 from cpulaunch.cluster.messages import Verdict
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
-from cpulaunch.probe.schedulers.jobs import node_grant
+from cpulaunch.probe.schedulers.grant import node_grant
 
 # A scheduler signals the head and every agent. What arrives from different senders this close is one signal.
 SAME_SIGNAL_SECONDS = 3.0
@@ -117,7 +117,7 @@ class Head:
                 name=site.host.name,
             )
             settings = replace(job.settings, ddp=site.ddp, python=job.python)
-            environ = {**job.environ, **node_grant(batch, site.host)}
+            environ = {**job.environ, **node_grant(batch, site.host, job.environ)}
             link.send(Assignment(settings, job.target, environ, job.extra_env, os.getcwd(), umask, meeting))
         self._assigned = True
         self._fleet.forget_secret()

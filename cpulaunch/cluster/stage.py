@@ -80,7 +80,7 @@ def _launches_a_node(job: Job, outer: OuterRank) -> bool:
 
 def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
     from cpulaunch.cluster.outer import master_variables
-    from cpulaunch.probe.schedulers.jobs import node_grant
+    from cpulaunch.probe.schedulers.grant import node_grant
 
     settings, batch = job.settings, job.situation.batch
     settings = replace(settings, nnodes=settings.nnodes or (outer.world_size, outer.world_size))
@@ -96,7 +96,9 @@ def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
     if outer.default_binding:
         os.sched_setaffinity(0, job.situation.grant.cpuset)
     host = Host(own_name(job.environ), outer.cpus or (batch.cpus if batch else None))
-    return _replanned(replace(job, settings=settings, environ={**job.environ, **node_grant(batch, host)}))
+    return _replanned(
+        replace(job, settings=settings, environ={**job.environ, **node_grant(batch, host, job.environ)})
+    )
 
 
 def _replanned(job: Job) -> Job:

@@ -8,7 +8,7 @@ from cpulaunch.errors import UserError
 from cpulaunch.model import Host
 from cpulaunch.probe.schedulers import pbs
 from cpulaunch.probe.schedulers.detect import read_batch, read_outer_rank
-from cpulaunch.probe.schedulers.jobs import node_grant
+from cpulaunch.probe.schedulers.grant import node_grant
 
 HERE = os.uname().nodename
 SLURM = {
@@ -106,7 +106,7 @@ def test_torque_goes_past_its_slots_only_when_they_are_all(torque, files, slots,
         "pbsnodes", f"{HERE}\n     state = job-exclusive\n     np = {slots}\n     jobs = {jobs}", program=True
     )
     assert read_batch(torque).cpus == cpus
-    on_another_node = {"PATH": torque["PATH"], **node_grant(read_batch(torque), Host("b", 2))}
+    on_another_node = {"PATH": torque["PATH"], **node_grant(read_batch(torque), Host("b", 2), {})}
     assert read_batch(on_another_node).cpus == cpus
 
 
@@ -118,6 +118,12 @@ def test_torque_trusts_its_own_cpuset(torque, files, cpuset, cpus):
 
 def test_a_node_without_the_node_file_is_a_job_of_one_host(torque):
     assert read_batch({**torque, "PBS_NODEFILE": "/nowhere"}).hosts == ((HERE, 2),)
+
+
+def test_a_job_that_a_rank_submits_does_not_inherit_its_nodes_grant():
+    on_a_node = {**SLURM, **node_grant(read_batch(SLURM), Host("n02", 72), SLURM)}
+    assert read_batch(on_a_node).hosts == (("n02", 72),)
+    assert len(read_batch({**on_a_node, "SLURM_JOB_ID": "42"}).hosts) == 3
 
 
 def test_openpbs_counts_cpus_not_lines(files, tmp_path):
@@ -207,7 +213,7 @@ def test_slurm_jobs_and_steps_near_in_time_get_different_ports():
         {**SLURM, "SLURM_NTASKS": "4"},
         {**SRUN, "SLURM_STEP_ID": "4294967290"},
         {**SRUN, "SLURM_PTY_PORT": "4000"},
-        {**SRUN, **node_grant(None, Host("n02", None))},
+        {**SRUN, **node_grant(None, Host("n02", None), SRUN)},
         {
             **SRUN,
             **dict.fromkeys(OPEN_MPI, "0"),

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from cpulaunch.model import BatchJob, OuterRank
 
-# Set for a launcher that was given one node of a larger job: that node's grant, as JSON.
+# Set for a launcher that was given one node of a larger job: see `grant`.
 NODE_GRANT = "CPULAUNCH_NODE_GRANT"
 
-_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "FLUX_URI", NODE_GRANT)
+JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+_JOB_VARIABLES = (*JOB_IDS, "FLUX_URI", NODE_GRANT)
 _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "FLUX_TASK_RANK", "SLURM_STEP_ID")
 
 

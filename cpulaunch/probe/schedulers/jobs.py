@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import BatchJob, Host, Note
 from cpulaunch.probe.schedulers import flux, gridengine, lsf, pbs, slurm
-from cpulaunch.probe.schedulers.detect import NODE_GRANT
+from cpulaunch.probe.schedulers.grant import has_node_grant, read_node_grant
 from cpulaunch.probe.schedulers.reading import own_name, own_position
 
 Reader = Callable[[Mapping[str, str]], "BatchJob | None"]
 
 
 def find_job(environ: Mapping[str, str], whole_node: bool, scheduler: str) -> BatchJob | None:
-    job = _read_node_grant(environ[NODE_GRANT]) if NODE_GRANT in environ else _choose(environ, scheduler)
+    job = read_node_grant(environ) if has_node_grant(environ) else _choose(environ, scheduler)
     if job is None:
         return None
     hosts = job.hosts or (Host(own_name(environ), job.cpus),)
@@ -25,23 +24,6 @@ def find_job(environ: Mapping[str, str], whole_node: bool, scheduler: str) -> Ba
     if whole_node:
         return replace(job, cpus=None)
     return pbs.widen_torque_slots(job, environ) if job.scheduler == "torque" else job
-
-
-def node_grant(job: BatchJob | None, host: Host) -> dict[str, str]:
-    """The variable that tells a launcher on `host` its part of `job`, since node files do not travel."""
-    fields = job and [job.scheduler, job.job_id, host.name, host.cpus, sorted(job.own_variables)]
-    return {NODE_GRANT: json.dumps(fields)}
-
-
-def _read_node_grant(text: str) -> BatchJob | None:
-    try:
-        fields = json.loads(text)
-        if fields is None:
-            return None
-        scheduler, job_id, name, cpus, own_variables = fields
-        return BatchJob(scheduler, job_id, (Host(name, cpus),), cpus, frozenset(own_variables))
-    except (ValueError, TypeError):
-        raise UserError(f"{NODE_GRANT} is cpulaunch's own variable, and damaged; unset it") from None
 
 
 def _readers(environ: Mapping[str, str], wanted: str) -> dict[str, Reader]:

@@ -10,7 +10,7 @@ from cpulaunch.errors import UserError
 from cpulaunch.model import OuterRank
 from cpulaunch.probe.schedulers import slurm
 from cpulaunch.probe.schedulers.ancestors import mpi_launchers
-from cpulaunch.probe.schedulers.detect import NODE_GRANT
+from cpulaunch.probe.schedulers.grant import has_node_grant
 from cpulaunch.probe.schedulers.reading import count_in, whole_number
 
 # Below the kernel's ephemeral ports, and below torchrun's 29400 and 29500.
@@ -28,7 +28,7 @@ def find_rank(environ: Mapping[str, str]) -> OuterRank | None:
     """The innermost launcher wins: torchrun runs under mpirun, and mpirun starts its daemons with srun."""
     if _has(environ, _TORCHRUN):
         outer = _torchrun(environ)
-    elif NODE_GRANT in environ:
+    elif has_node_grant(environ):
         return None  # whatever started this node's launcher, it was not starting ranks
     elif _has(environ, _OPEN_MPI):
         outer = _open_mpi(environ)
