@@ -57,6 +57,12 @@ def _ratio(
     return stats.paired_ratio(pairs, error_rate) if pairs else None
 
 
+def _is_seeded(runs: list[Run]) -> bool:
+    """Whether the same launch gives the same loss. If not, a variant's loss says nothing about the variant."""
+    results = [run.result for run in _good(runs).values()]
+    return all(abs(loss_shift(result, results[0]) or 0) < 0.01 for result in results)
+
+
 def _row(results: Results, entrant: Entrant, baseline: str | None, error_rate: float, margin: float) -> Row:
     source = entrant.same_as or entrant.name
     runs, reference = results.runs_of(source), results.runs_of(baseline or "")
@@ -76,7 +82,7 @@ def _row(results: Results, entrant: Entrant, baseline: str | None, error_rate: f
     shifts = [loss_shift(good[n].result, run.result) for n, run in _good(reference).items() if n in good]
     known = [shift for shift in shifts if shift is not None]
     peak = max(run.result.peak_bytes or 0 for run in good.values()) or None
-    shift = statistics.median_high(known) if known else None
+    shift = statistics.median_high(known) if known and _is_seeded(reference) else None
     median = statistics.median(values.values())
     return Row(
         entrant.name,

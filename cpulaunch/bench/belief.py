@@ -15,6 +15,7 @@ from statistics import NormalDist
 # Candidate noise levels, each with how plausible it is before any trial.
 NOISE_LEVELS = {0.01: 0.05, 0.02: 0.15, 0.04: 0.3, 0.08: 0.3, 0.14: 0.15, 0.25: 0.05}
 DRIFT_SHARE = 0.25
+SURPRISING = 1.5  # In standard deviations.
 LEVEL = 0
 NORMAL = NormalDist()
 
@@ -80,10 +81,21 @@ class Belief:
         return total
 
 
-def fit(priors: Sequence[Prior], trials: Sequence[tuple[Iterable[int], float]]) -> Belief:
+def _likeliest(priors: Sequence[Prior], trials: Sequence[tuple[Iterable[int], float]]) -> Belief:
     """The belief under the noise level that explains the trials best."""
     beliefs = [Belief(priors, noise) for noise in NOISE_LEVELS]
     for belief in beliefs:
         for effects, log_speed in trials:
             belief.observe(effects, log_speed - trials[0][1])
     return max(beliefs, key=lambda belief: belief.log_likelihood)
+
+
+def fit(priors: Sequence[Prior], trials: Sequence[tuple[Iterable[int], float]]) -> Belief:
+    """A choice far outside its prior gets a wider one, or its companions in a trial would share the blame."""
+    belief = _likeliest(priors, trials)
+    widened = list(priors)
+    for index, prior in enumerate(priors):
+        distance = abs(belief.difference(index).mean - prior.mean)
+        if distance > SURPRISING * prior.spread:
+            widened[index] = Prior(prior.mean, SURPRISING * distance)
+    return belief if widened == list(priors) else _likeliest(widened, trials)

@@ -59,7 +59,7 @@ class Search:
 
     def duration(self, mix: Mix) -> float:
         """Seconds that a trial of the mix will take. Compiling is quicker the second time."""
-        slow = {index for index in mix if self.choices[index].cost > 1}
+        slow = mix - self.without_slow_starts(mix)
         ordinary = (time for other, time in self._durations if all(self.choices[i].cost == 1 for i in other))
         usual = statistics.median(ordinary)
         estimates = [usual]
@@ -80,19 +80,26 @@ class Search:
 
         def assured(mix: Mix) -> float:
             total = self.belief.total(mix)
-            return total.mean - total.spread / 2 - SMALLEST_EFFECT * len(mix)
+            return total.mean - total.spread / 2 - sum(map(self._hurdle, mix))
 
         leaders = self._leaders()
         mixes = {mix for mix, _ in self.trials}
         mixes |= {mix - {index} for mix in mixes for index in mix}
         return max([leaders, *sorted(mixes - self._banned, key=sorted)], key=assured)
 
+    def _hurdle(self, index: int) -> float:
+        """A choice that slows every start must gain more to be worth it."""
+        return SMALLEST_EFFECT * self.choices[index].cost
+
+    def without_slow_starts(self, mix: Mix) -> Mix:
+        return frozenset(index for index in mix if self.choices[index].cost == 1)
+
     def _leaders(self) -> Mix:
         """In each group the choice that leads, if its lead is more than a guess."""
         scores = {}
         for index in range(len(self.choices)):
             effect = self.belief.difference(index)
-            if self.trials_with(index) and effect.mean > max(SMALLEST_EFFECT, effect.spread / 2):
+            if self.trials_with(index) and effect.mean > max(self._hurdle(index), effect.spread / 2):
                 scores[index] = effect.mean - effect.spread / 2
         mix: Mix = frozenset()
         for index in sorted(scores, key=lambda index: -scores[index]):

@@ -95,6 +95,8 @@ class Tuning:
             return
         self._search()
         self.candidate = self.search.best()
+        if self.left < 2 * self._pair_seconds(self.candidate):  # Better a smaller gain than an unproven one.
+            self.candidate = self.search.without_slow_starts(self.candidate) or self.candidate
         if self.candidate:
             self.reason = "the confirmation was interrupted"
             self._confirm()

@@ -170,6 +170,14 @@ def test_less_wall_time_is_faster_and_noise_is_named():
     assert "noisy" in report.remarks[0]
 
 
+@pytest.mark.parametrize(("second_loss", "shift"), [(2.0, 0.5), (2.5, None)])
+def test_the_loss_is_compared_only_where_the_script_is_seeded(second_loss, shift):
+    results = made_up({"plain": [], "other": []})
+    for number, name, loss in (0, "plain", 2.0), (1, "plain", second_loss), (0, "other", 3.0):
+        results.runs.append(Run(number, name, Observation("ok", 1.0, losses=(loss,))))
+    assert analyse(results).rows[1].loss_shift == shift
+
+
 def test_a_near_tie_for_first_place_is_said():
     report = analyse(made_up({"plain": [1, 1, 1, 1], "a": [2, 2.1, 2, 2.1], "b": [2.1, 2, 2.1, 1.95]}))
     assert report.conclusion.endswith("It is not shown to beat b.")

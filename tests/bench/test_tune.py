@@ -92,6 +92,12 @@ def test_a_bundle_that_gains_is_kept_without_time_to_try_its_parts():
     assert "channels_last" in tuning.winner
 
 
+def test_compiling_is_found_given_time_and_never_costs_the_other_gains():
+    effects = {("compile", True): 1.4, ("fused_optimizer", True): 1.5}
+    assert {"compile", "fused_optimizer"} <= set(tuned(effects, budget=600).winner)
+    assert all("fused_optimizer" in tuned(effects, budget=budget).winner for budget in (120, 160, 200, 300))
+
+
 def test_a_budget_that_is_too_small_says_what_is_needed():
     assert "--budget 75s" in tuned({}, budget=20).reason
     with pytest.raises(UserError, match="raise --budget"):
