@@ -6,27 +6,12 @@ import contextlib
 import os
 import queue
 import signal
-import traceback
 from collections.abc import Callable, Collection
 
-from cpulaunch.console import say
-from cpulaunch.errors import UserError
 from cpulaunch.launch import processes
+from cpulaunch.watch.standin import run_to_status
 
 _ORPHAN_POLL_SECONDS = 0.1
-
-
-def _run_to_status(run: Callable[[], int]) -> int:
-    try:
-        return run()
-    except UserError as error:
-        say(str(error))
-        return error.status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BaseException:
-        traceback.print_exc()
-        return 1
 
 
 class Child:
@@ -44,7 +29,7 @@ class Child:
         if self.pid == 0:
             processes.die_with_parent(signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os._exit(_run_to_status(run) if os.getppid() == parent else 1)
+            os._exit(run_to_status(run) if os.getppid() == parent else 1)
         for number in caught:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda received, _: self._events.put(received))

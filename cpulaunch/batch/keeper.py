@@ -124,7 +124,8 @@ class Keeper:
         elif number not in self._stops:
             self._child.send(number)
         elif self._stop is None and self._handover is None:
-            self._on_stop(number if number != signal.SIGUSR2 else signal.SIGTERM)
+            # The job may have got this INT too, and the supervisor kills at a second one.
+            self._on_stop(number if number == signal.SIGHUP else signal.SIGTERM)
         elif number == signal.SIGINT:
             self._child.send(number)
 

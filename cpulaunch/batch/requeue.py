@@ -25,8 +25,6 @@ from cpulaunch.stopping import DONE_FILE
 
 def stage(job: Job, proceed: Callable[[Job], int]) -> int:
     settings, batch, outer = job.settings, job.situation.batch, job.situation.outer
-    if DONE_FILE in os.environ:
-        return proceed(job)  # an outer cpulaunch keeps this job already
     if batch is None or not hasattr(os, "fork"):
         if not settings.quiet:
             say("--requeue does nothing outside a batch job; `cpulaunch batch` writes and submits one")
@@ -36,6 +34,8 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
 
     scheduler = named(batch.scheduler)(batch.job_id, job.environ, settings.job_script)
     chain = Chain(scheduler, job.environ)
+    if os.environ.get(DONE_FILE) == str(chain.done_file):
+        return proceed(job)  # an outer cpulaunch keeps this job already
     job = _with_earlier_rank_count(job, chain.previous)
     policy, deadline = _schedule(settings, scheduler, outer.rank if outer else 0)
     if policy.rank == 0:

@@ -30,7 +30,7 @@ share() {
 
 make_hosts() {
     # torch looks its peers up by their IPv6 form, and warns when that fails.
-    printf '%s\n' "127.0.0.1 localhost" {,::ffff:}10.77.0.{"1 n1","2 n2"} >"$RIG/hosts"
+    printf '%s\n' {,::ffff:}{"127.0.0.1 localhost","10.77.0.1 n1","10.77.0.2 n2"} >"$RIG/hosts"
     mount --bind "$RIG/hosts" /etc/hosts
     touch "$RIG/n2.net" "$RIG/n2.uts"
     unshare --net="$RIG/n2.net" --uts="$RIG/n2.uts" hostname n2

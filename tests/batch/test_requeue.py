@@ -106,6 +106,22 @@ def test_a_job_that_the_scheduler_reruns_saves_first_and_counts_the_restart(torq
     assert events(torque) == ["saved 0", "saved 1"]
 
 
+def test_an_interrupt_to_every_process_lets_all_ranks_save(make_cluster):
+    cluster = make_cluster("lsf")
+    source = SAVES_ON_WARNING.replace(
+        "import os,", "import signal; signal.signal(2, lambda *_: None)\n    import os,"
+    )
+    source = source.replace('open("ready", "w").close()', "note('up')").replace(
+        "sys.exit(0)", "time.sleep(1); note('whole'); sys.exit(0)"
+    )
+    submit(cluster, "--requeue", "5", "--instances", "2", source=source)
+    job = cluster.start()
+    wait_for(lambda: events(cluster) == ["up"] * 2)
+    signal_every_process(job.pid, signal.SIGINT)
+    cluster.finish()
+    assert (events(cluster).count("whole"), cluster.queued()) == (2, [])
+
+
 def test_lsf_warning_to_every_process_becomes_the_chosen_signal(make_cluster):
     cluster = make_cluster("lsf")
     submit(cluster, "--requeue", "5", "--warn-signal", "sigterm", "--env", "HANDLES=SIGTERM")

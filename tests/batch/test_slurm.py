@@ -10,7 +10,8 @@ from tests.batch import rigs
 from tests.batch.support import CPULAUNCH, wait_for, write
 
 pytestmark = rigs.shared_rig
-TWO_NODES = ["--nodes", "2", "--cpus-per-node", "1", "--ddp"]
+# Both nodes have the same real CPUs, so two pinned ranks would share one.
+TWO_NODES = ["--nodes", "2", "--threads", "1", "--ddp"]
 
 
 @pytest.fixture(scope="module")
