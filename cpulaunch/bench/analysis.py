@@ -58,7 +58,7 @@ def _ratio(
 
 
 def _is_seeded(runs: list[Run]) -> bool:
-    """Whether the same launch gives the same loss. If not, a variant's loss says nothing about the variant."""
+    """Whether the same launch gives the same loss. If not, a variant's loss says nothing."""
     results = [run.result for run in _good(runs).values()]
     return all(abs(loss_shift(result, results[0]) or 0) < 0.01 for result in results)
 
