@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-RIG = Path(__file__).parents[2] / "scripts" / "rigs" / "two_sockets.py"
+RIG = Path(__file__).parents[1] / "scripts" / "rigs" / "two_sockets.py"
 NOT_INSTALLED = 77
 
 

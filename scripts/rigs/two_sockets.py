@@ -1,16 +1,17 @@
 #!/usr/bin/env python3
 """Proves `cpulaunch --ddp socket` on a real kernel with two sockets, emulated by qemu.
 
-    python scripts/rigs/two_sockets.py [--torch]
+    python scripts/rigs/two_sockets.py
 
 The guest has 2 sockets x 2 cores x 2 threads and 2 NUMA nodes. It runs this checkout with this Python,
 both mounted read-only, and has no network. This proves placement, not speed.
-Needs Debian's qemu-system-x86, linux-image-amd64, busybox-static and numactl, and no root.
+Needs Debian's qemu-system-x86, linux-image-amd64, busybox-static, numactl and libgomp1, and no root.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes.util
 import json
 import lzma
 import platform
@@ -57,6 +58,7 @@ def modules_of(kernel: Path) -> Path:
 def missing() -> list[str]:
     programs = {"qemu-system-x86_64": "qemu-system-x86", "busybox": "busybox-static", "numactl": "numactl"}
     packages = [package for program, package in programs.items() if not shutil.which(program)]
+    packages += [] if ctypes.util.find_library("gomp") else ["libgomp1"]
     return packages + ([] if find_kernel() and platform.machine() == "x86_64" else ["linux-image-amd64"])
 
 
@@ -74,7 +76,7 @@ def shared_folders() -> list[Path]:
     return sorted(folder for folder in wanted if not wanted & set(folder.parents))
 
 
-def build_initramfs(scratch: Path, kernel: Path, guest_args: list[str]) -> Path:
+def build_initramfs(scratch: Path, kernel: Path) -> Path:
     root = scratch / "root"
     (root / "modules").mkdir(parents=True)
     shutil.copy(str(shutil.which("busybox")), root / "busybox")
@@ -88,7 +90,7 @@ def build_initramfs(scratch: Path, kernel: Path, guest_args: list[str]) -> Path:
         f"/busybox mkdir -p {folder}; /busybox mount -t 9p -o {options} share{index} {folder}"
         for index, folder in enumerate(shlex.quote(str(folder)) for folder in shared_folders())
     ]
-    command = shlex.join([sys.executable, str(GUEST), *guest_args])
+    command = shlex.join([sys.executable, str(GUEST)])
     init = INIT.format(mounts="\n".join(mounts), checkout=shlex.quote(str(CHECKOUT)), command=command)
     (root / "init").write_text(init)
     (root / "init").chmod(0o755)
@@ -128,7 +130,7 @@ def faults(rank: dict) -> list[str]:
         "its data is on the other node": set(rank["data_pages"]) == {str(own)},
         "its heap is on the other node": share_on(own, rank["private_pages"]) >= 0.9,
         "it has no memory policy": rank["policy"] != "default",
-        "the ranks form no world": rank["world"] == 2,
+        "WORLD_SIZE is not 2": rank["world"] == 2,
     }
     return [fault for fault, holds in checks.items() if not holds]
 
@@ -165,8 +167,7 @@ def judge(runs: dict[str, dict]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--torch", action="store_true", help="the ranks train with DDP; takes minutes")
-    parser.add_argument("--timeout", type=float, default=1800, help="seconds that the guest may take")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds that the guest may take")
     args = parser.parse_args()
     kernel = find_kernel()
     if missing() or kernel is None:
@@ -175,7 +176,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         try:
-            boot(scratch, kernel, build_initramfs(scratch, kernel, ["--torch"] * args.torch), args.timeout)
+            boot(scratch, kernel, build_initramfs(scratch, kernel), args.timeout)
             passed = judge(json.loads((scratch / "results").read_text()))
         except (subprocess.SubprocessError, ValueError) as error:
             print(f"FAIL the guest gave no results ({type(error).__name__})")

@@ -18,17 +18,11 @@ NUMACTL_LOG = Path("/tmp/numactl.log")
 LAUNCH = [sys.executable, "-m", "cpulaunch"]
 
 
-def train() -> tuple[int, int]:
-    """One DDP step. Gives the size of the world and the thread count."""
-    import torch
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-    model(torch.ones(256, 256)).sum().backward()
-    members = torch.ones(())
-    dist.all_reduce(members)
-    return int(members), torch.get_num_threads()
+def start_compute_threads() -> int:
+    """With the OpenMP runtime that torch uses; torch itself takes minutes to import when emulated."""
+    runtime = ctypes.CDLL("libgomp.so.1")
+    runtime.GOMP_parallel(ctypes.CDLL(None).getpid, None, 0, 0)
+    return runtime.omp_get_max_threads()
 
 
 def touch_from_afar(rank: int) -> mmap.mmap:
@@ -50,9 +44,9 @@ def pages_by_node(lines: list[str]) -> Counter[str]:
     return pages
 
 
-def report_rank(folder: str, with_torch: bool) -> None:
+def report_rank(folder: str) -> None:
     rank = int(os.environ["RANK"])
-    world, threads = train() if with_torch else (int(os.environ["WORLD_SIZE"]), None)
+    threads = start_compute_threads()
     masks = [sorted(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")]
     child = subprocess.run(["/busybox", "cat", "/proc/self/status"], capture_output=True, text=True).stdout
     child_mask = int(re.findall(r"Cpus_allowed:\s*(\w+)", child)[0], 16)
@@ -62,8 +56,8 @@ def report_rank(folder: str, with_torch: bool) -> None:
     [data_line] = [line for line in lines if line.startswith(start)]
     report = {
         "rank": rank,
-        "world": world,
-        "threads": threads or int(os.environ.get("OMP_NUM_THREADS", 0)),
+        "world": int(os.environ["WORLD_SIZE"]),
+        "threads": threads,
         "masks": masks,
         "child_mask": [cpu for cpu in range(8) if child_mask >> cpu & 1],
         "policy": data_line[len(start) :].partition(" anon=")[0],
@@ -78,9 +72,9 @@ def collect(folder: str, status: int, **more: object) -> dict[str, object]:
     return {"status": status, "ranks": ranks, **more}
 
 
-def launched(folder: str, extra: list[str]) -> dict[str, object]:
+def launched(folder: str) -> dict[str, object]:
     os.mkdir(folder)
-    command = [*LAUNCH, "--ddp", "socket", __file__, "--rank", folder, *extra]
+    command = [*LAUNCH, "--ddp", "socket", __file__, "--rank", folder]
     status = subprocess.run(command, stdout=sys.stderr).returncode
     return collect(folder, status, through_numactl=NUMACTL_LOG.read_text().count(f"--rank {folder}"))
 
@@ -105,13 +99,13 @@ def control(folder: str) -> dict[str, object]:
 
 def main(arguments: list[str]) -> None:
     if arguments[:1] == ["--rank"]:
-        report_rank(arguments[1], "--torch" in arguments)
+        report_rank(arguments[1])
         return
     numactl = log_numactl()
-    runs = {"control": control("control"), "with numactl": launched("numactl", arguments)}
+    runs = {"control": control("control"), "with numactl": launched("numactl")}
     shutil.rmtree("/tmp/bin")
     subprocess.run(["/busybox", "mount", "--bind", "/dev/null", numactl], check=True)
-    runs["without numactl"] = launched("direct", arguments)
+    runs["without numactl"] = launched("direct")
     print(json.dumps(runs))
 
 
