@@ -13,7 +13,7 @@ from typing import Any
 
 from cpulaunch import cpulist
 from cpulaunch.console import counted
-from cpulaunch.doctor.check import FAIL, OK, Check
+from cpulaunch.doctor.check import FAIL, INFO, OK, Check
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Share
 from cpulaunch.settings import OPTIONS, to_flags
@@ -72,6 +72,12 @@ def placement(rank: int, share: Share, seen: Mapping[str, Any]) -> Check:
     threads = counted(seen["threads"], "thread")
     if not seen["masks"]:
         return Check("placement", OK, f"rank {rank}: {threads}; this system has no masks to read")
+    if _without_pinned_thread(share, seen):
+        text = (
+            f"rank {rank}: {threads} on {cpulist.render(share.cpus)}, "
+            "unpinned while other programs crowd them"
+        )
+        return Check("placement", INFO, text)
     where = (
         f"pinned to {cpulist.render(share.compute_cpus)}"
         if share.pinned
@@ -79,6 +85,12 @@ def placement(rank: int, share: Share, seen: Mapping[str, Any]) -> Check:
     )
     worker = cpulist.render(seen["worker_mask"])
     return Check("placement", OK, f"rank {rank}: {threads} {where}, a loader worker on {worker}, as planned")
+
+
+def _without_pinned_thread(share: Share, seen: Mapping[str, Any]) -> list[int]:
+    """The first compute CPU is the main thread's, which need not be pinned."""
+    pinned = {cpu for mask in seen["masks"][1:] if len(mask) < len(share.cpus) for cpu in mask}
+    return [cpu for cpu in share.compute_cpus[1:] if cpu not in pinned] if share.pinned else []
 
 
 def _faults(share: Share, seen: Mapping[str, Any]) -> list[str]:
@@ -93,10 +105,8 @@ def _faults(share: Share, seen: Mapping[str, Any]) -> list[str]:
         return faults
     if outside := set().union(*masks) - set(share.cpus):
         faults.append(f"threads may run on {cpulist.render(outside)}, outside {cpulist.render(share.cpus)}")
-    if share.pinned:
-        pinned = [mask for mask in masks[1:] if len(mask) < len(share.cpus)]
-        if bare := [cpu for cpu in share.compute_cpus[1:] if not any(cpu in mask for mask in pinned)]:
-            faults.append(f"no thread is pinned to {cpulist.render(bare)}")
+    if (bare := _without_pinned_thread(share, seen)) and not seen["gave_way"]:
+        faults.append(f"no thread is pinned to {cpulist.render(bare)}")
     worker = set(seen.get("worker_mask", share.loader_cpus))
     if not worker <= set(share.loader_cpus):
         faults.append(

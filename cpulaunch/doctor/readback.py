@@ -31,6 +31,14 @@ def thread_masks() -> list[list[int]]:
     return masks
 
 
+def queued_seconds() -> float:
+    try:
+        with open("/proc/self/schedstat") as file:
+            return int(file.read().split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
 def libraries() -> list[str]:
     if not os.path.exists("/proc/self/maps"):
         return []
@@ -54,6 +62,7 @@ def observe() -> dict[str, Any]:
         },
         "threads": torch.get_num_threads(),
         "masks": thread_masks(),
+        "gave_way": "_cpulaunch_hook.crowding" in sys.modules and queued_seconds() > 0.03,
         "libraries": libraries(),
     }
     try:

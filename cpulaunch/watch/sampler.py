@@ -28,6 +28,12 @@ class Sample(NamedTuple):
     views: dict[int, RankView]
 
 
+class _Pages(NamedTuple):
+    by_node: dict[int, int]
+    rss_bytes: int
+    due: float  # when to read them again
+
+
 @dataclass
 class _Process:
     pid: int
@@ -78,7 +84,7 @@ class Sampler:
         self._threads: dict[int, Thread] = {}
         self._demand: dict[int, float] = {}
         self._disk_bytes: dict[int, int] = {}
-        self._memory: dict[int, tuple[float, dict[int, int]]] = {}  # pid: when it is due again, bytes by node
+        self._memory: dict[int, _Pages] = {}
         self._glanced: dict[int, Tally] = {}  # by the trainer's pid, since the last sample
         self._cpu_times = procfs.cpu_times()
         self._throttling = self._read_throttling()
@@ -176,21 +182,22 @@ class Sampler:
             threads=tuple(threads),
             workers=tuple(workers),
             rss_bytes=trainer.threads[0].rss_bytes,
-            bytes_by_node=self._bytes_by_node(trainer.pid),
+            bytes_by_node=self._bytes_by_node(trainer.pid, trainer.threads[0].rss_bytes),
             loop=trainer.reading.loop() if trainer.reading else None,
             environ={name: trainer.environ[name] for name in _KEPT_VARIABLES if name in trainer.environ},
         )
 
-    def _bytes_by_node(self, pid: int) -> dict[int, int]:
+    def _bytes_by_node(self, pid: int, rss_bytes: int) -> dict[int, int]:
         if len(self._scene.machine.nodes) < 2:
             return {}
-        due, by_node = self._memory.get(pid, (0.0, {}))
-        if time.monotonic() >= due:
+        last = self._memory.get(pid)
+        # A process that has grown by half is read at once; that cannot happen often.
+        if last is None or time.monotonic() >= last.due or rss_bytes > 1.5 * last.rss_bytes:
             started = time.thread_time()
             by_node = procfs.private_bytes_by_node(procfs.read(f"/proc/{pid}/numa_maps"))
-            cost = time.thread_time() - started
-            self._memory[pid] = (time.monotonic() + cost * _NUMA_MAPS_BUDGET, by_node)
-        return by_node
+            due = time.monotonic() + (time.thread_time() - started) * _NUMA_MAPS_BUDGET
+            last = self._memory[pid] = _Pages(by_node, rss_bytes, due)
+        return last.by_node
 
     def _add_machine_counts(self, frame: Frame) -> None:
         before, self._cpu_times = self._cpu_times, procfs.cpu_times()

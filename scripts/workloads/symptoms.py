@@ -188,7 +188,7 @@ def page_faults(model):
 
 
 def remote_memory(model):
-    """Run with --sockets 0 on two NUMA nodes: the data is first touched from the other socket."""
+    """Run with --sockets 0 --memory none on two NUMA nodes: data is first touched from afar."""
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, set(range(os.cpu_count())) - job_cpus())
     table = torch.frombuffer(bytearray(b"\1") * (512 << 20), dtype=torch.uint8)

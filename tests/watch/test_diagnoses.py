@@ -100,6 +100,13 @@ def test_other_programs_load_is_a_note_and_no_diagnosis():
     assert "note: Other programs took" in text(seen)
 
 
+def test_other_programs_load_does_not_hide_a_starved_loader():
+    use = second(1, 2, waiting=0.65, batch_cpu=0.05, main_run=0.04, trainer_run=0.04, main_queued=0.4)
+    seen = history(SMALL, use, workers=2)
+    assert list(found(seen)) == ["starved-loader"]
+    assert "4 ms to train on" in text(seen)
+
+
 def test_a_rank_with_slow_data_is_the_straggler():
     def use(rank):
         if rank:

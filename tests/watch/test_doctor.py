@@ -27,8 +27,8 @@ def test_a_real_examination_reads_placement_back_and_names_what_is_wrong(launch)
     report = json.loads(run.out)
     checks = {check["name"]: check for check in report["checks"]}
     assert (run.status, report["schema"], report["status"]) == (1, 1, "warn")
-    assert checks["placement"]["status"] == checks["torch"]["status"] == OK
-    assert checks["placement"]["summary"].endswith("as planned")
+    assert checks["torch"]["status"] == OK
+    assert checks["placement"]["summary"].endswith(("as planned", "other programs crowd them"))
     assert "OpenMP (lib" in checks["openmp"]["summary"]
     assert checks["variables"]["fix"] == "did you mean OMP_NUM_THREADS?"
     assert (checks["open files"]["status"], checks["open files"]["summary"][:9]) == (WARN, "limit 512")
@@ -64,7 +64,7 @@ def test_exit_status(status, statuses):
     ],
 )
 def test_placement_that_differs_from_the_plan_fails(change, fault):
-    seen = {"threads": 2, "masks": [[0, 1, 2, 3], [1]], "worker_mask": [2, 3], **change}
+    seen = {"threads": 2, "masks": [[0, 1, 2, 3], [1]], "worker_mask": [2, 3], "gave_way": False, **change}
     check = placement.placement(0, Share((0, 1, 2, 3), (0, 1), (2, 3), 2, True), seen)
     assert check.status == (FAIL if fault else OK)
     assert (fault or "as planned") in check.summary
@@ -85,6 +85,11 @@ def test_variables(environ, words):
     (check,) = software.variables(job(environ=environ))
     assert words in check.summary
     assert check.status == (OK if "none" in words else WARN)
+
+
+def test_threads_that_gave_way_to_other_programs_are_no_failure():
+    seen = {"threads": 2, "masks": [[0, 1], [0, 1]], "worker_mask": [0, 1], "gave_way": True}
+    assert placement.placement(0, Share((0, 1), (0, 1), (0, 1), 2, True), seen).status == INFO
 
 
 def test_torch_builds():

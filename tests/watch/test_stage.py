@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cpulaunch.launch.processes import signal_targets
 from tests.running import needs_two_cpus, wait_until
 
 WAITING = """
@@ -83,6 +84,14 @@ def test_each_signal_arrives_once_however_it_was_sent(launch):
         if send is not os.kill:
             wait_until(lambda old=witness: not old.is_running(), "the launcher to deal with the signal")
     assert "verdict after" in run.succeeds().err
+
+
+def test_a_walltime_warning_is_aimed_past_the_stand_in_and_the_wrapper(launch, tmp_path):
+    (tmp_path / "wrap.sh").write_text(f"{sys.executable} job.py; exit $?\n")
+    run = launch("--watch", "wrap.sh", script=WAITING)
+    pid = run.value("pid")
+    child(run, "cpulaunch-watch")
+    assert signal_targets(run.process.pid) == [pid]
 
 
 def test_the_job_starts_with_no_signal_blocked(launch):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(len(_CORES) < 2, reason="needs two cores")
 
 @pytest.fixture
 def watched(launch, tmp_path):
-    def run(symptom, *flags, seconds=1.8, steps=24, prefix=(), env=None):
+    def run(symptom, *flags, seconds=1.6, steps=24, prefix=(), env=None):
         words = ("--watch", "--watch-interval", "0.1", "--report", "report.json", *flags, SYMPTOMS, symptom)
         job = launch(*words, "--seconds", seconds, "--steps", steps, prefix=(*prefix, *TWO_CORES), env=env)
         job.succeeds()
@@ -59,7 +59,7 @@ def test_a_healthy_job_gets_no_diagnosis(watched):
 def test_starved_loader(watched):
     evidence, flags = only(watched("starved", *ONE_THREAD), "starved-loader")
     assert "workers would keep up; there are 2" in evidence
-    assert int(flags.removeprefix("--workers ")) > 2
+    assert flags == "--workers 2 --threads 1"  # two CPUs have no room for more
 
 
 def test_slow_storage(watched):
@@ -115,9 +115,7 @@ def test_page_faults(watched):
         "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); "
         "os.execvp(sys.argv[1], sys.argv[1:])"
     )
-    report = watched(
-        "page-faults", "--allocator", "system", steps=40, prefix=(sys.executable, "-c", no_huge_pages)
-    )
+    report = watched("page-faults", "--allocator", "system", prefix=(sys.executable, "-c", no_huge_pages))
     assert only(report, "page-faults")[1] == "--allocator glibc"
 
 

@@ -96,8 +96,12 @@ class RankCase:
 
     @property
     def model_seconds(self) -> float:
-        """A step without its wait for data."""
-        return max(1e-6, ratio(self.use.step_seconds - self.use.wait_seconds, self.use.steps))
+        """A step without its wait for data and, like `batch_seconds`, without queueing for a CPU."""
+        use = self.use
+        elapsed = use.step_seconds - use.wait_seconds
+        # Some of the queueing falls into the waits, so taking it all off may leave less than the CPU time.
+        on_cpu = use.main_run - (0 if self.workers else use.fetch_cpu_seconds)
+        return max(1e-6, ratio(min(elapsed, max(elapsed - use.main_queued, on_cpu)), use.steps))
 
     @property
     def batch_cpu_seconds(self) -> float:

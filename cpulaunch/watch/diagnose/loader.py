@@ -15,8 +15,12 @@ _ITERABLE = "The dataset is iterable, so --workers would change which samples ar
 _ONLY_IO = "More workers help only while they wait on I/O."
 
 
-def _waiting(case: RankCase) -> str:
-    return f"the model waits for data {percent(case.use.wait_share)} of the time"
+def _waiting(case: RankCase) -> list[str]:
+    use = case.use
+    evidence = [f"the model waits for data {percent(use.wait_share)} of the time"]
+    if case.workers > 1 and use.slow_in_rhythm >= max(3, use.slow_batches / 2):
+        evidence.append(f"every {ordinal(case.workers)} batch is slow, once per round of the workers")
+    return evidence
 
 
 def _iterable(case: RankCase) -> bool:
@@ -30,15 +34,12 @@ def starved(case: RankCase) -> Finding | None:
     if case.data_wait_share < WAITING or needed <= case.workers or not case.use.fetches:
         return None
     evidence = [
-        _waiting(case),
+        *_waiting(case),
         f"a batch takes {time_span(case.batch_seconds)} to make and "
         f"{time_span(case.model_seconds)} to train on, "
         f"so {counted(needed, 'worker')} would keep up; "
         f"there {'is' if case.workers == 1 else 'are'} {case.workers}",
     ]
-    use = case.use
-    if case.workers > 1 and use.slow_in_rhythm >= max(3, use.slow_batches / 2):
-        evidence.insert(1, f"every {ordinal(case.workers)} batch is slow, once per round of the workers")
     return _more_workers(case, evidence, needed)
 
 
@@ -67,9 +68,11 @@ def _more_workers(case: RankCase, evidence: list[str], needed: int) -> Finding:
     else:
         advice = (
             f"The workers already fill the {counted(case.cpus, 'CPU')}. Make samples cheaper (decode and "
-            f"resize them once, beforehand), or ask for {needed + case.threads} CPUs and use this flag there."
+            f"resize them once, beforehand), or ask for {needed + case.threads} "
+            f"CPUs and use --workers {needed} there."
+            " Here, only keeping compute threads out of their way is left."
         )
-        flags = f"--workers {needed}"
+        flags = case.split(case.cpus)
     if _iterable(case):
         advice = (
             f"{_ITERABLE} {max(fitting, case.workers + 1)} in the script, if it shards its samples by worker."
@@ -88,7 +91,7 @@ def slow_storage(case: RankCase) -> Finding | None:
     if late.workers_needed <= late.workers:
         return None
     evidence = [
-        _waiting(late),
+        *_waiting(late),
         f"making a batch takes {time_span(late.batch_cpu_seconds)} of CPU and "
         f"{time_span(late.batch_blocked_seconds)} of waiting on I/O; training on it, "
         f"{time_span(late.model_seconds)}",

@@ -12,7 +12,7 @@ from cpulaunch.watch.history import History
 from cpulaunch.watch.words import percent, time_span
 
 MIN_SECONDS = 1.0
-MIN_STEPS = 8
+MIN_STEPS = 3
 
 # Each of these explains what the later ones would see, so only the first that holds is named.
 _RIVALS = (
