@@ -18,7 +18,7 @@ class Child:
     def __init__(self, run: Callable[[], int], signals: Collection[int]) -> None:
         self.status: int | None = None
         self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # its put is safe in a handler
-        self._killed = False
+        self._wrapper_killed = False
         caught = {*signals, signal.SIGCHLD}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, caught)
         processes.adopt_orphans()
@@ -55,14 +55,18 @@ class Child:
         return numbers
 
     def _reap(self) -> None:
-        for pid, status in processes.reap():
+        shells: set[int] = set()
+        for pid, status in processes.reap(shells):
             if pid == self.pid:
-                self.status, self._killed = processes.shell_status(status), os.WIFSIGNALED(status)
+                self.status = processes.shell_status(status)
+                self._wrapper_killed = os.WIFSIGNALED(status) and pid in shells
 
     def has_ended(self, stopping: bool) -> bool:
         """While `stopping`, a killed wrapper may have left a Python that is still saving."""
         self._reap()
-        return self.status is not None and not (stopping and self._killed and self._orphaned_pythons())
+        return self.status is not None and not (
+            stopping and self._wrapper_killed and self._orphaned_pythons()
+        )
 
     def _orphaned_pythons(self) -> list[int]:
         table = processes.process_table()
