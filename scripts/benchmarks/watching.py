@@ -48,7 +48,7 @@ def _child(launcher: subprocess.Popen, name: str) -> psutil.Process:
 
 def watcher_cpu() -> None:
     """A finer measure than throughput, which is noisy."""
-    command = [*ON_TERMINAL, *CPULAUNCH, "--watch", *workload("loader"), "--seconds", "16"]
+    command = [*ON_TERMINAL, *CPULAUNCH, "--watch", *workload("loader"), "--seconds", "11"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as launcher:
         watcher = _child(launcher, "cpulaunch-watch")
 
@@ -58,15 +58,15 @@ def watcher_cpu() -> None:
 
         time.sleep(5)
         before = nanoseconds()
-        time.sleep(10)
-        print(f"\nWith the live view, the watcher uses {(nanoseconds() - before) / 10e9:.2%} of one CPU.")
+        time.sleep(7)
+        print(f"\nWith the live view, the watcher uses {(nanoseconds() - before) / 7e9:.2%} of one CPU.")
 
 
 def million_steps() -> None:
     """The watcher looks 20 times as often as usual, so that its timeline fills and is compacted."""
     script = [str(WORKLOADS / "tiny_steps.py"), "--steps"]
-    unwatched = run_once([*CPULAUNCH, *script, str(STEPS // 5)])["us_per_step"]
-    watched = run_once([*CPULAUNCH, "--watch", *script, str(STEPS // 5)])["us_per_step"]
+    unwatched = run_once([*CPULAUNCH, *script, str(STEPS // 10)])["us_per_step"]
+    watched = run_once([*CPULAUNCH, "--watch", *script, str(STEPS // 10)])["us_per_step"]
     print(f"\nThe hook adds {watched - unwatched:.1f} µs to a step.")
     print("\n| steps | job, MiB | watcher, MiB |\n|---|---|---|")
     command = [*CPULAUNCH, "--watch", "--watch-interval", "50ms", *script, str(STEPS)]
@@ -90,9 +90,7 @@ def advised_flag(options: Options) -> None:
     flags = findings[0]["flags"]
     gains = []
     for _ in range(min(options.rounds, 3)):
-        before, after = (
-            run_once([*CPULAUNCH, *extra, *job, str(options.seconds)]) for extra in ([], flags.split())
-        )
+        before, after = (run_once([*CPULAUNCH, *extra, *job, "2"]) for extra in ([], flags.split()))
         gains.append(after["samples_per_s"] / before["samples_per_s"])
     print(f"\nSamples that wait on I/O: `{findings[0]['code']}` advises `{flags}`", end=", ")
     print(f"which gives **{statistics.median(gains):.2f}×** ({min(gains):.2f} to {max(gains):.2f}).")

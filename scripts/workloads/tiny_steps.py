@@ -15,6 +15,7 @@ def main():
         if step % (args.steps // 10) == 0:
             print(f"step {step}", flush=True)
     print(f"RESULT us_per_step={(time.process_time() - start) / args.steps * 1e6:.3f}", flush=True)
+    time.sleep(0.5)  # for whoever reads the memory after the last step
 
 
 if __name__ == "__main__":
