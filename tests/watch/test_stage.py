@@ -92,6 +92,8 @@ def test_a_walltime_warning_is_aimed_past_the_stand_in_and_the_wrapper(launch, t
     pid = run.value("pid")
     child(run, "cpulaunch-watch")
     assert signal_targets(run.process.pid) == [pid]
+    run.touch("go")
+    assert run.status == 7
 
 
 def test_the_job_starts_with_no_signal_blocked(launch):
