@@ -16,13 +16,9 @@ def read_text(path: str | os.PathLike[str], what: str, limit: int = MAX_BYTES) -
         with open(path, "rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise UserError(
-            f"cannot read the {what} {os.fspath(path)!r}: {error.strerror}; check the path"
-        ) from None
+        raise UserError(f"cannot read the {what} {os.fspath(path)!r}: {error.strerror}; check the path") from None
     if len(data) > limit:
-        raise UserError(
-            f"the {what} {os.fspath(path)!r} is over {limit >> 10} KiB; check that it is the right file"
-        )
+        raise UserError(f"the {what} {os.fspath(path)!r} is over {limit >> 10} KiB; check that it is the right file")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

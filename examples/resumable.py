@@ -25,9 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--checkpoint", default="checkpoint.pt")
-    parser.add_argument(
-        "--pause", type=float, default=0, help="seconds to rest per step, to stand for real work"
-    )
+    parser.add_argument("--pause", type=float, default=0, help="seconds to rest per step, to stand for real work")
     args = parser.parse_args()
 
     rank, distributed = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -55,9 +53,7 @@ def main():
         time.sleep(args.pause)
 
     if rank == 0:
-        torch.save(
-            {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.checkpoint
-        )
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, args.checkpoint)
         restarts = os.environ.get("CPULAUNCH_RESTART_COUNT", 0)
         print(f"run {restarts}: steps {first_step} to {step} of {args.steps}")
         if step >= args.steps:

@@ -60,11 +60,7 @@ def one_fault(seed, target, longest_delay):
     """None, or what went wrong."""
     chance, mark = random.Random(seed), f"{os.getpid()}-{seed}"
     kind = chance.choice(VICTIMS)
-    number = (
-        signal.SIGKILL
-        if kind in ("supervisor", "worker")
-        else chance.choice([signal.SIGKILL, signal.SIGTERM])
-    )
+    number = signal.SIGKILL if kind in ("supervisor", "worker") else chance.choice([signal.SIGKILL, signal.SIGTERM])
     wrapper = chance.choice([[], ["bash", "-c", '"$@"; exit $?', "bash", sys.executable]])
     command = [sys.executable, "-m", "cpulaunch", "--ddp", str(chance.randint(2, 3)), *wrapper, *target]
     with tempfile.TemporaryFile() as log:
@@ -89,9 +85,7 @@ def one_fault(seed, target, longest_delay):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--torch", action="store_true")

@@ -74,9 +74,7 @@ def draw(screen: str) -> str:
     size = f'width="{COLUMNS * WIDTH + 2 * MARGIN}" height="{LINES * HEIGHT + 2 * MARGIN}"'
     font = 'font-family="\'DejaVu Sans Mono\', Menlo, Consolas, monospace" font-size="15"'
     box = f'viewBox="0 0 {COLUMNS * WIDTH + 2 * MARGIN} {LINES * HEIGHT + 2 * MARGIN}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} {box} {font}><rect {size} rx="8" fill="rgb{PAPER}"/>'
-    )
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {box} {font}><rect {size} rx="8" fill="rgb{PAPER}"/>'
     return "\n".join([head, '<g shape-rendering="crispEdges">', *shapes, "</g></svg>\n"])
 
 

@@ -53,9 +53,7 @@ class Allocator:
     def keep(self, largest: int) -> None:
         """Larger blocks get a mapping of their own, which grows without a copy and goes back when freed."""
         knobs = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: _INT_MAX, _M_TOP_PAD: 16 << 20}
-        version = (
-            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self._tuned else []
-        )
+        version = (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self._tuned else []
         if [int(part) for part in version[:2]] >= [2, 35]:  # older ones refuse thresholds over 32 MiB
             knobs.update({_M_MMAP_MAX: _MAPPINGS, _M_MMAP_THRESHOLD: min(largest, _INT_MAX)})
         self._set(knobs)

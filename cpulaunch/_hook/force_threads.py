@@ -24,9 +24,6 @@ def _hold_count(torch: Any) -> None:
             original(count)
         elif not told and count != torch.get_num_threads():
             told = True
-            say(
-                f"--force-threads: keeping {torch.get_num_threads()} threads, "
-                f"where the script asks for {count}"
-            )
+            say(f"--force-threads: keeping {torch.get_num_threads()} threads, where the script asks for {count}")
 
     torch.set_num_threads = set_num_threads

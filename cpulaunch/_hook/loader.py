@@ -119,9 +119,7 @@ def _set_workers(loader: Any, workers: int) -> None:
         vars(loader).update(prefetch_factor=None, persistent_workers=False, timeout=0)
     elif had_none and sys.platform == "linux":
         # A script written without workers may have no __main__ guard, and a dataset that does not pickle.
-        usual = (
-            multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        )
+        usual = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         if usual != "fork":
             loader.multiprocessing_context = "fork"
 

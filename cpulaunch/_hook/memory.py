@@ -48,9 +48,7 @@ class _Guard:
         self.resident_after_trim = 0
 
     def keep(self) -> None:
-        smallest = min(
-            [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for size, _ in self.limits)]
-        )
+        smallest = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for size, _ in self.limits)])
         self.allocator.keep(int(smallest * _LARGEST_KEPT))
 
     def room(self) -> tuple[float, float]:

@@ -75,9 +75,7 @@ class _Checks:
         store = distributed.distributed_c10d._get_default_store()
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         if store.add(f"cpulaunch/first-batch/{restart}/{self.batch}", 1) == distributed.get_world_size():
-            say(
-                "all ranks read the same first batch, so more ranks add no data; give the DataLoader a DistributedSampler"
-            )
+            say("all ranks read the same first batch, and may all read the same data; use a DistributedSampler")
 
 
 def install(config: dict[str, Any]) -> None:

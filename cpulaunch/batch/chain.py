@@ -28,9 +28,7 @@ class Link(NamedTuple):
 
 
 def _folder(environ: Mapping[str, str]) -> Path:
-    state = environ.get("XDG_STATE_HOME") or os.path.join(
-        environ.get("HOME") or Path.home(), ".local", "state"
-    )
+    state = environ.get("XDG_STATE_HOME") or os.path.join(environ.get("HOME") or Path.home(), ".local", "state")
     # Some sites mount homes read-only on compute nodes.
     choices = (Path(state, "cpulaunch", "jobs").absolute(), Path(".cpulaunch-jobs").absolute())
     for folder in choices:

@@ -64,9 +64,7 @@ class Child:
     def has_ended(self, stopping: bool) -> bool:
         """While `stopping`, a killed wrapper may have left a Python that is still saving."""
         self._reap()
-        return self.status is not None and not (
-            stopping and self._wrapper_killed and self._orphaned_pythons()
-        )
+        return self.status is not None and not (stopping and self._wrapper_killed and self._orphaned_pythons())
 
     def _orphaned_pythons(self) -> list[int]:
         table = processes.process_table()

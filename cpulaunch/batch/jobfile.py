@@ -29,11 +29,7 @@ def _launcher() -> list[str]:
 def _directory() -> str:
     """As the shell names it: the path behind a link to a home may not exist on compute nodes."""
     named = os.environ.get("PWD", "")
-    return (
-        named
-        if os.path.isabs(named) and os.path.exists(named) and os.path.samefile(named, ".")
-        else os.getcwd()
-    )
+    return named if os.path.isabs(named) and os.path.exists(named) and os.path.samefile(named, ".") else os.getcwd()
 
 
 def compose(
@@ -75,9 +71,7 @@ def write(script: bytes, name: str) -> None:
             with path.open("rb") as file:
                 before = file.read(MAX_BYTES)
             if before and SIGNATURE.encode() not in before:
-                raise UserError(
-                    f"{shown(name, 200)} exists, and cpulaunch did not write it; choose another name"
-                )
+                raise UserError(f"{shown(name, 200)} exists, and cpulaunch did not write it; choose another name")
         path.write_bytes(script)
     except OSError as error:
         raise UserError(f"cannot write {shown(name, 200)}: {error.strerror}; check the path") from None

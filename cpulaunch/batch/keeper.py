@@ -47,9 +47,7 @@ class Policy(NamedTuple):
 
 
 class Keeper:
-    def __init__(
-        self, scheduler: Scheduler, chain: Chain, link: Link, policy: Policy, deadline: float
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, chain: Chain, link: Link, policy: Policy, deadline: float) -> None:
         self._scheduler, self._chain, self._link, self._policy = scheduler, chain, link, policy
         self._deadline = deadline
         self._stops = signal_numbers("SIGTERM", "SIGINT", "SIGHUP", *scheduler.kill_notices)

@@ -40,9 +40,7 @@ class Request:
             if word is not None:
                 _require_one_line(flag, word)
                 if not re.fullmatch(r"[\w@][\w@.,:/+=*-]*", word):
-                    raise UserError(
-                        f"{flag}: {shown(word)} is not a name; use one word, as your site lists it"
-                    )
+                    raise UserError(f"{flag}: {shown(word)} is not a name; use one word, as your site lists it")
         if self.requeue and self.walltime is not None and self.margin >= self.walltime:
             raise UserError("--margin leaves no time to train; make it shorter than --walltime")
 
@@ -73,6 +71,4 @@ def _require_one_line(flag: str, text: str) -> None:
     if not text.strip():
         raise UserError(f"{flag}: the value is empty; give one, or leave the option out")
     if any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in text):
-        raise UserError(
-            f"{flag}: {shown(text)} has a newline or control character; a directive is one line of text"
-        )
+        raise UserError(f"{flag}: {shown(text)} has a newline or control character; a directive is one line of text")

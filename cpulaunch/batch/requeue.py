@@ -84,9 +84,7 @@ def _schedule(settings: Settings, scheduler: Scheduler, rank: int) -> tuple[Poli
     if margin >= left:
         # A warning at once would use up every restart without a step of training.
         margin = max(left / 2, 1)
-        say(
-            f"--margin is longer than the {clock(max(left, 0))} that this job has left; using {clock(margin)}"
-        )
+        say(f"--margin is longer than the {clock(max(left, 0))} that this job has left; using {clock(margin)}")
     (warning,) = signal_numbers("SIG" + settings.warn_signal)
     return Policy(settings.requeue or 0, margin, warning, now + own, rank, settings.quiet), now + left
 
@@ -103,9 +101,7 @@ def _announce(scheduler: Scheduler, policy: Policy, deadline: float, restarts: i
 
 
 def _guarded(job: Job, scheduler: Scheduler, policy: Policy, chain: Chain) -> Job:
-    stops = signal_numbers("SIGTERM", "SIGHUP", *scheduler.warnings, *scheduler.kill_notices) | {
-        policy.warning
-    }
+    stops = signal_numbers("SIGTERM", "SIGHUP", *scheduler.warnings, *scheduler.kill_notices) | {policy.warning}
     config = {
         "warning": policy.warning,
         "stop_signals": sorted(stops),

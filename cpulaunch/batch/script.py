@@ -21,10 +21,7 @@ def quoted(word: str) -> str:
     """This word in one line of bash. Schedulers look for directives on every line, also in quotes."""
     if word.isprintable():
         return shlex.quote(word)
-    plain = (
-        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}"
-        for byte in os.fsencode(word)
-    )
+    plain = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in os.fsencode(word))
     return "$'" + "".join(plain) + "'"
 
 
@@ -50,9 +47,7 @@ def _folded(*groups: Sequence[str]) -> str:
 def _own_directive(scheduler: type[Scheduler], text: str) -> str:
     directive = text.strip().removeprefix(scheduler.prefix).strip()
     if not directive.startswith("-"):
-        raise UserError(
-            f"--directive: {shown(text)} is not an option; write it as for {scheduler.submit_command[0]}"
-        )
+        raise UserError(f"--directive: {shown(text)} is not an option; write it as for {scheduler.submit_command[0]}")
     return directive
 
 

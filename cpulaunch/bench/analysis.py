@@ -49,9 +49,7 @@ def _values(runs: list[Run]) -> dict[int, float]:
     return {run.round: run.result.value for run in runs if run.result.status == OK and run.result.value}
 
 
-def _ratio(
-    results: Results, first: dict[int, float], second: dict[int, float], error_rate: float
-) -> Ratio | None:
+def _ratio(results: Results, first: dict[int, float], second: dict[int, float], error_rate: float) -> Ratio | None:
     speed = results.method.speed
     pairs = [(speed(first[number]), speed(second[number])) for number in first if number in second]
     return stats.paired_ratio(pairs, error_rate) if pairs else None
@@ -101,18 +99,14 @@ def _row(results: Results, entrant: Entrant, baseline: str | None, error_rate: f
 def _conclusion(results: Results, rows: list[Row], baseline: Row | None) -> tuple[Row | None, str]:
     if baseline is None:
         return None, "No variant could be measured."
-    faster = [
-        (row.ratio, row) for row in rows if row.ratio and row.verdict == stats.FASTER and not row.failures
-    ]
+    faster = [(row.ratio, row) for row in rows if row.ratio and row.verdict == stats.FASTER and not row.failures]
     if not faster:
         return None, f"No variant is shown to be faster than {baseline.name}."
     ratio, winner = max(faster, key=lambda pair: pair[0].estimate)
     bounds = f"{ratio.low:.2f} to {ratio.high:.2f}"
     text = f"Fastest: {winner.name}, {ratio.estimate:.2f}× {baseline.name} ({bounds})."
     rivals = [row for row in rows if row.ratio and row is not winner and row.values != winner.values]
-    error_rate = stats.corrected(
-        len(rivals) * (len(rivals) + 1) // 2
-    )  # The winner was picked from all pairs.
+    error_rate = stats.corrected(len(rivals) * (len(rivals) + 1) // 2)  # The winner was picked from all pairs.
     leads = {row.name: _ratio(results, winner.values, row.values, error_rate) for row in rivals}
     close = [name for name, lead in leads.items() if lead is None or lead.low <= 1]
     if close:
@@ -130,13 +124,8 @@ def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: flo
         advice = f"; a 10% gain needs about --rounds {rounds}" if rounds > results.rounds else ""
         advice = advice if rounds <= MOST_ROUNDS else "; only very large differences can show"
         remarks.append(f"The machine is noisy: runs of one variant differ by ±{noise:.0%}{advice}.")
-    if (
-        results.method.measure in ("wall", "metric")
-        and len({entrant.ranks for entrant in results.entrants}) > 1
-    ):
-        remarks.append(
-            "Samples were not counted, so variants with different rank counts may do different work."
-        )
+    if results.method.measure in ("wall", "metric") and len({entrant.ranks for entrant in results.entrants}) > 1:
+        remarks.append("Samples were not counted, so variants with different rank counts may do different work.")
     if not results.finished:
         remarks.append("The comparison is unfinished; the same command resumes it.")
     return remarks
@@ -152,6 +141,4 @@ def analyse(results: Results, margin: float = stats.DEFAULT_MARGIN) -> Report:
     units = Counter(run.result.unit for run in results.runs if run.result.status == OK)
     unit = units.most_common(1)[0][0] if units else ""
     winner, conclusion = _conclusion(results, rows, baseline)
-    return Report(
-        results, rows, unit, baseline, winner, noise, conclusion, _remarks(results, rows, baseline, noise)
-    )
+    return Report(results, rows, unit, baseline, winner, noise, conclusion, _remarks(results, rows, baseline, noise))

@@ -36,9 +36,7 @@ class Belief:
         self.log_likelihood = math.log(NOISE_LEVELS[noise])
         self._mean = [0.0, *(prior.mean for prior in priors)]
         variances = [1e4, *(prior.spread**2 for prior in priors)]
-        self._covariance = [
-            [v if i == j else 0.0 for j in range(len(variances))] for i, v in enumerate(variances)
-        ]
+        self._covariance = [[v if i == j else 0.0 for j in range(len(variances))] for i, v in enumerate(variances)]
 
     def _forecast(self, effects: Iterable[int]) -> tuple[float, float, list[float]]:
         """A trial's expected result, its variance, and its covariance with everything unknown."""
@@ -57,9 +55,7 @@ class Belief:
         self._covariance[LEVEL][LEVEL] += (DRIFT_SHARE * self.noise) ** 2
 
     def difference(self, first: int | None, second: int | None = None) -> Prior:
-        return self._sum(
-            [(index + 1, sign) for index, sign in ((first, 1), (second, -1)) if index is not None]
-        )
+        return self._sum([(index + 1, sign) for index, sign in ((first, 1), (second, -1)) if index is not None])
 
     def total(self, effects: Iterable[int]) -> Prior:
         return self._sum([(index + 1, 1) for index in effects])

@@ -39,9 +39,7 @@ def _entrants(subject: Subject, variants: Sequence[Variant]) -> list[Entrant]:
     return entrants
 
 
-def new_results(
-    subject: Subject, variants: Sequence[Variant], rounds: int | None, seed: int | None
-) -> Results:
+def new_results(subject: Subject, variants: Sequence[Variant], rounds: int | None, seed: int | None) -> Results:
     entrants = _entrants(subject, variants)
     script = subject.target.name
     edited = os.stat(script).st_mtime_ns if os.path.isfile(script) else None
@@ -84,9 +82,7 @@ def open_results(fresh: Results, path: str | None, resume: bool | None) -> tuple
         if resume or not saved.finished:
             return latest, saved
     if resume:
-        raise UserError(
-            f"--resume: {RESULTS_FOLDER}/ has no runs of this comparison and script; leave it out to start"
-        )
+        raise UserError(f"--resume: {RESULTS_FOLDER}/ has no runs of this comparison and script; leave it out to start")
     return free, fresh
 
 
@@ -112,9 +108,7 @@ def pending_runs(results: Results) -> list[tuple[int, str]]:
     return [(number, name) for number, name in order if name in alive and (number, name) not in done]
 
 
-def run_rounds(
-    results: Results, measure: Callable[[str], Observation], after_run: Callable[[Run, int], None]
-) -> None:
+def run_rounds(results: Results, measure: Callable[[str], Observation], after_run: Callable[[Run, int], None]) -> None:
     """`after_run` gets each run, and how many are left."""
     pending = pending_runs(results)
     results.finished = not pending

@@ -50,9 +50,7 @@ def to_json(report: Report) -> str:
         "noise": report.noise,
         "conclusion": report.conclusion,
         "remarks": report.remarks,
-        "variants": [
-            {**_fields(row, report.unit), "values": list(row.values.values())} for row in report.rows
-        ],
+        "variants": [{**_fields(row, report.unit), "values": list(row.values.values())} for row in report.rows],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 

@@ -133,9 +133,7 @@ class Family:
         for member in members:
             with contextlib.suppress(psutil.Error):
                 member.kill()
-        self._wait(
-            members, 30.0
-        )  # Until their memory is free, the next trial would be measured against them.
+        self._wait(members, 30.0)  # Until their memory is free, the next trial would be measured against them.
 
     @staticmethod
     def _wait(members: list[psutil.Process], seconds: float) -> None:

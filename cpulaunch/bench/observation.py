@@ -59,13 +59,9 @@ def compile_metric(pattern: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise UserError(
-            f"--metric: {shown(pattern)} is not a regular expression ({error}); mend it"
-        ) from None
+        raise UserError(f"--metric: {shown(pattern)} is not a regular expression ({error}); mend it") from None
     if compiled.groups != 1:
-        raise UserError(
-            f"--metric: {shown(pattern)} needs one group around the number, like '([0-9.]+) it/s'"
-        )
+        raise UserError(f"--metric: {shown(pattern)} needs one group around the number, like '([0-9.]+) it/s'")
     return compiled
 
 
@@ -116,9 +112,7 @@ def side_by_side(records: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]
     return [
         record
         for record in timed
-        if record["kind"] == main["kind"]
-        and record["began"] <= main["ended"]
-        and main["began"] <= record["ended"]
+        if record["kind"] == main["kind"] and record["began"] <= main["ended"] and main["began"] <= record["ended"]
     ]
 
 

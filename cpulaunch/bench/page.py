@@ -55,25 +55,19 @@ class _Plot:
 
     def dot(self, row: Row, value: float, style: str, hint: str, lift: float = 0) -> None:
         place = f'cx="{self.x(value)}" cy="{self.y(row) + lift}" r="4"'
-        self.parts.append(
-            f'<circle class="{style} {_colour(row)}" {place}><title>{escape(hint)}</title></circle>'
-        )
+        self.parts.append(f'<circle class="{style} {_colour(row)}" {place}><title>{escape(hint)}</title></circle>')
 
     def _ticks(self) -> list[float]:
         rough = (self.high - self.low) / 7
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * size for size in (1, 2, 5, 10) if power * size >= rough)
-        return [
-            step * number for number in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        ]
+        return [step * number for number in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
     def svg(self) -> str:
         frame = []
         for tick in self._ticks():
             frame.append(self.upright(tick, "grid"))
-            frame.append(
-                f'<text x="{self.x(tick)}" y="{self.bottom + 16}" text-anchor="middle">{tick:,g}</text>'
-            )
+            frame.append(f'<text x="{self.x(tick)}" y="{self.bottom + 16}" text-anchor="middle">{tick:,g}</text>')
         for row in self.rows:
             name = row.name if len(row.name) <= LONGEST_LABEL else "…" + row.name[1 - LONGEST_LABEL :]
             label = f"<title>{escape(row.name)}</title>{escape(name)}"
@@ -94,9 +88,7 @@ def _ratio_plot(rows: list[Row], baseline: Row) -> str:
     for row in rows:
         if row.ratio:
             ends = f'x1="{plot.x(row.ratio.low)}" x2="{plot.x(row.ratio.high)}"'
-            plot.parts.append(
-                f'<line class="mark {_colour(row)}" {ends} y1="{plot.y(row)}" y2="{plot.y(row)}"/>'
-            )
+            plot.parts.append(f'<line class="mark {_colour(row)}" {ends} y1="{plot.y(row)}" y2="{plot.y(row)}"/>')
         plot.dot(row, cells.relative_speed(row) or 1.0, "mark", f"{cells.ratio(row)} {cells.interval(row)}")
     return plot.svg()
 
@@ -107,9 +99,7 @@ def _runs_plot(report: Report, rows: list[Row]) -> str:
     plot = _Plot(rows, min(values), max(values), f"{report.unit} ({better} is better)")
     for row in rows:
         for number, value in row.values.items():
-            plot.dot(
-                row, value, "run", f"round {number + 1}: {cells.figure(value)}", lift=(number % 5 - 2) * 3
-            )
+            plot.dot(row, value, "run", f"round {number + 1}: {cells.figure(value)}", lift=(number % 5 - 2) * 3)
     return plot.svg()
 
 

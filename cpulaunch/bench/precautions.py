@@ -37,8 +37,7 @@ def shared_caches(environ: Mapping[str, str]) -> list[str]:
 
     home = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folders = [
-        os.path.join(home, name)
-        for name in ("huggingface", "torch", "torch_extensions", "matplotlib", "cpulaunch")
+        os.path.join(home, name) for name in ("huggingface", "torch", "torch_extensions", "matplotlib", "cpulaunch")
     ]
     named = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
     folders += [environ[name] for name in named if environ.get(name)]

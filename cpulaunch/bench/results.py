@@ -80,14 +80,10 @@ def load_results(path: str) -> Results:
         if stored.pop("format") != FORMAT:
             raise ValueError(FORMAT)
         if stored.pop("version") != VERSION:
-            raise UserError(
-                f"{path!r} is from another version of cpulaunch; upgrade, or name a new --results file"
-            )
+            raise UserError(f"{path!r} is from another version of cpulaunch; upgrade, or name a new --results file")
         stored["method"] = Method(**stored["method"])
         stored["entrants"] = [Entrant(**entrant) for entrant in stored["entrants"]]
         stored["runs"] = [_run(run) for run in stored["runs"]]
         return Results(**stored)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise UserError(
-            f"{path!r} holds no results of cpulaunch compare; name another --results file"
-        ) from None
+        raise UserError(f"{path!r} holds no results of cpulaunch compare; name another --results file") from None

@@ -27,9 +27,7 @@ class Search:
         self._suspects: set[int] = set()
         self._banned: set[Mix] = set()
         likely = {**dict.fromkeys(FAST, True), **earlier}
-        opening = {
-            choice.group: i for i, choice in enumerate(choices) if likely.get(choice.setting) == choice.value
-        }
+        opening = {choice.group: i for i, choice in enumerate(choices) if likely.get(choice.setting) == choice.value}
         self._opening: Mix | None = frozenset(opening.values())
         self.belief = fit([choice.prior for choice in choices], [])
 
@@ -112,11 +110,7 @@ class Search:
 
     def is_loser(self, index: int, best: Mix) -> bool:
         effect = self.against_best(index, best)
-        return (
-            index not in best
-            and bool(self.trials_with(index))
-            and effect.mean < -LOSER_SIGMAS * effect.spread
-        )
+        return index not in best and bool(self.trials_with(index)) and effect.mean < -LOSER_SIGMAS * effect.spread
 
     def _moves(self, best: Mix) -> Iterator[tuple[str, int | None]]:
         for index, choice in enumerate(self.choices):
@@ -141,11 +135,7 @@ class Search:
         usual = self.duration(frozenset())
 
         def worth(mix: Mix) -> float:
-            return (
-                self.belief.worth(mix, rivals) * usual / self.duration(mix)
-                if self._may_try(mix, seconds)
-                else 0
-            )
+            return self.belief.worth(mix, rivals) * usual / self.duration(mix) if self._may_try(mix, seconds) else 0
 
         mix = best
         for _ in range(MOST_CHANGES):

@@ -68,9 +68,7 @@ class Subject:
 
     def build_on(self, values: Values) -> None:
         """Add shared settings, which yield to those that are there."""
-        self.base = {
-            name: value for name, value in merged(values, self.base).items() if name not in NOT_IN_TRIALS
-        }
+        self.base = {name: value for name, value in merged(values, self.base).items() if name not in NOT_IN_TRIALS}
         self.job = self.plan({})
 
     def announce(self) -> None:
@@ -103,9 +101,7 @@ class Subject:
         """For the user to paste."""
         if values is None:
             variables = [f"{name}={shlex.quote(value)}" for name, value in self.base.get("env", ())]
-            return " ".join(
-                [*variables, shlex.join(command_for(self.target, self.base.get("python", "python")))]
-            )
+            return " ".join([*variables, shlex.join(command_for(self.target, self.base.get("python", "python")))])
         alone = ["--profile=none"] if profile_path(self.target, None) else []
         return shlex.join(["cpulaunch", *alone, *to_flags(merged(self.base, values)), *self._target_words])
 
@@ -128,12 +124,9 @@ class Subject:
         self._has_run = True
         changed = [] if before is None else precautions.changes_since(before, os.getcwd(), self._writable)
         if changed:
-            names = ", ".join(map(repr, changed[:5])) + (
-                f" and {len(changed) - 5} more" if changed[5:] else ""
-            )
+            names = ", ".join(map(repr, changed[:5])) + (f" and {len(changed) - 5} more" if changed[5:] else "")
             say(
-                f"really changed during the first trial: {names}; "
-                "if the script did it, skip that under CPULAUNCH_TRIAL"
+                f"really changed during the first trial: {names}; if the script did it, skip that under CPULAUNCH_TRIAL"
             )
         if result.status == seen.OK and self.method.measure == "auto":
             self.method = dataclasses.replace(self.method, measure=result.traits["measure"])

@@ -88,9 +88,7 @@ def result_console(stderr: bool = False) -> Console:
 def plain_table(headings: list[str], left: tuple[int, ...]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for index, heading in enumerate(headings):
-        table.add_column(
-            heading, justify="left" if index in left else "right", overflow="fold", no_wrap=index > 0
-        )
+        table.add_column(heading, justify="left" if index in left else "right", overflow="fold", no_wrap=index > 0)
     return table
 
 
@@ -106,9 +104,7 @@ def print_report(report: Report, console: Console) -> None:
         style = STYLES.get(row.verdict, "red")
         rest[3].stylize(style)
         speed = cells.relative_speed(row)
-        table.add_row(
-            name, Text(block * max(1, round(width * speed / fastest)) if speed else "", style), *rest
-        )
+        table.add_row(name, Text(block * max(1, round(width * speed / fastest)) if speed else "", style), *rest)
     console.print(table)
     console.print()
     for row in report.rows:

@@ -31,9 +31,7 @@ EXIT_POLL_SECONDS = 0.004  # Where the moment of the exit is the measurement.
 CENSUS_SECONDS = 0.5  # A look at the process table costs the trial CPU time, so it is rare.
 TAIL_BYTES = 8192
 LONGEST_TEMP_DIR = 30  # multiprocessing puts sockets there, whose paths hold 108 bytes.
-_NO_MEMORY = re.compile(
-    r"MemoryError|(can't|cannot) allocate memory|out[ -]of[ -]memory|bad_alloc|\bOOM\b", re.I
-)
+_NO_MEMORY = re.compile(r"MemoryError|(can't|cannot) allocate memory|out[ -]of[ -]memory|bad_alloc|\bOOM\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -149,9 +147,7 @@ class _Trial:
         if self.metric is not None:
             value = self.metric.value()
             if value is None:
-                return Observation(
-                    seen.UNMEASURED, detail="no positive number in the output matches --metric"
-                )
+                return Observation(seen.UNMEASURED, detail="no positive number in the output matches --metric")
             return Observation(seen.OK, value, "metric", traits={"measure": "metric"})
         records = self._records()
         if not records and self.method.measure in ("auto", "wall"):
@@ -165,34 +161,22 @@ class _Trial:
         traits = {name: records[0][name] for name in ("loader", "waiting", "convolutions")}
         traits.update(measure=records[0]["kind"], processes=len(records))
         rate, unit = seen.joint_rate(records)
-        return Observation(
-            seen.OK, rate, unit, peak_bytes=peak, losses=seen.joint_losses(records), traits=traits
-        )
+        return Observation(seen.OK, rate, unit, peak_bytes=peak, losses=seen.joint_losses(records), traits=traits)
 
     def _failure(self, status: int) -> Observation:
         with open(self.log, "rb") as output:
             output.seek(max(0, os.path.getsize(self.log) - TAIL_BYTES))
             text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
-        lines = [
-            line
-            for line in ("".join(filter(str.isprintable, raw)).strip() for raw in text.splitlines())
-            if line
-        ]
+        lines = [line for line in ("".join(filter(str.isprintable, raw)).strip() for raw in text.splitlines()) if line]
         cause = next((line for line in reversed(lines) if re.search(r"(Error|Exception)\b", line)), None)
         last = (cause or (lines[-1] if lines else "no output"))[:300]
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            return Observation(
-                seen.OUT_OF_MEMORY, detail="killed by SIGKILL, as the kernel does when memory runs out"
-            )
+            return Observation(seen.OUT_OF_MEMORY, detail="killed by SIGKILL, as the kernel does when memory runs out")
         how = f"status {status}" if status > 0 else signal.strsignal(-status)
-        return Observation(
-            seen.OUT_OF_MEMORY if _NO_MEMORY.search(last) else seen.CRASHED, detail=f"{how}: {last}"
-        )
+        return Observation(seen.OUT_OF_MEMORY if _NO_MEMORY.search(last) else seen.CRASHED, detail=f"{how}: {last}")
 
 
-def run_trial(
-    command: Command, method: Method, timeout: float, unprotected: Sequence[str] = ()
-) -> Observation:
+def run_trial(command: Command, method: Method, timeout: float, unprotected: Sequence[str] = ()) -> Observation:
     if sys.platform == "win32":
         raise UserError("trials cannot protect your files on Windows; run compare and tune under WSL")
     with _trial_folder() as folder:

@@ -146,9 +146,7 @@ class Tuning:
             results = {}
             for mix in order:
                 expected = self.search.duration(mix)
-                results[mix] = self._try(
-                    "confirm", mix, min(max(PATIENCE * expected, 30), self.left + 2 * expected)
-                )
+                results[mix] = self._try("confirm", mix, min(max(PATIENCE * expected, 30), self.left + 2 * expected))
                 fault = self._fault(results[mix])
                 if fault:
                     self.reason = f"a confirming run failed ({fault})"
@@ -156,11 +154,7 @@ class Tuning:
             order.reverse()  # Each goes first equally often, which cancels a steady drift.
             self.pairs.append((results[self.candidate], results[DEFAULT]))
             early = self.ratio(EARLY_ERROR_RATE)
-            if (
-                early
-                and len(self.pairs) >= FEWEST_PAIRS
-                and (early.low > 1 + SMALLEST_GAIN or early.high < 1)
-            ):
+            if early and len(self.pairs) >= FEWEST_PAIRS and (early.low > 1 + SMALLEST_GAIN or early.high < 1):
                 break
         ratio = self.ratio()
         self.confirmed = ratio is not None and ratio.low > 1 + SMALLEST_GAIN

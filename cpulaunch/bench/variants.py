@@ -59,11 +59,7 @@ def _axis(text: str) -> list[Variant]:
     is_raw = bool(_VARIABLE.fullmatch(key)) and name not in OPTIONS
     if not is_raw and name not in OPTIONS:
         close = nearest(name, OPTIONS)
-        fix = (
-            f"did you mean {close.replace('_', '-')!r}?"
-            if close
-            else "use a flag's name, or a variable in capitals"
-        )
+        fix = f"did you mean {close.replace('_', '-')!r}?" if close else "use a flag's name, or a variable in capitals"
         raise UserError(f"--vary: {shown(key)} is not a setting; {fix}")
     if not equals and not is_raw and OPTIONS[name].is_switch:
         rest = "off,on"
@@ -90,9 +86,7 @@ def read_variants(named: Sequence[str], grid: Sequence[str], read_flags: FlagRea
         raise UserError(f"--vary names {max(keys, key=keys.count)} twice; give all its values at once")
     count = len(named) + (math.prod(map(len, axes)) if axes else 0)
     if count > MAX_VARIANTS:
-        raise UserError(
-            f"that makes {count} variants, and the limit is {MAX_VARIANTS}; vary less, or use tune"
-        )
+        raise UserError(f"that makes {count} variants, and the limit is {MAX_VARIANTS}; vary less, or use tune")
     variants = [Variant(PLAIN, None), *(_named(text, read_flags) for text in named)]
     for cell in itertools.product(*axes) if axes else ():
         values: dict[str, Any] = {}

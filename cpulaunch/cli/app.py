@@ -52,11 +52,7 @@ def _with_launch_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     ]
     for area in AREAS:
         for option in (OPTIONS[name] for name in area.__dataclass_fields__ if OPTIONS[name].flag not in own):
-            flag = (
-                f"{option.flag}/--no-{option.flag[2:]}"
-                if option.is_switch and option.default
-                else option.flag
-            )
+            flag = f"{option.flag}/--no-{option.flag[2:]}" if option.is_switch and option.default else option.flag
             default = typer.Option(
                 None,
                 flag,

@@ -13,9 +13,7 @@ def batch(
     ctx: typer.Context,
     scheduler: Annotated[
         Optional[str],
-        typer.Option(
-            metavar="NAME", help="slurm, torque, openpbs, lsf, gridengine or flux. Default: the one here."
-        ),
+        typer.Option(metavar="NAME", help="slurm, torque, openpbs, lsf, gridengine or flux. Default: the one here."),
     ] = None,
     nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="Nodes to ask for.")] = 1,
     cpus_per_node: Annotated[
@@ -32,9 +30,7 @@ def batch(
     walltime: Annotated[
         Optional[str], typer.Option("--walltime", "--time", metavar="TIME", help="Like 24:00:00 or 36h.")
     ] = None,
-    mem: Annotated[
-        Optional[str], typer.Option("--mem", "--memory", metavar="SIZE", help="Like 196gb.")
-    ] = None,
+    mem: Annotated[Optional[str], typer.Option("--mem", "--memory", metavar="SIZE", help="Like 196gb.")] = None,
     queue: Annotated[
         Optional[str], typer.Option("--queue", "--partition", metavar="NAME", help="Queue or partition.")
     ] = None,
@@ -42,9 +38,7 @@ def batch(
     name: Annotated[
         Optional[str], typer.Option("--name", "--job-name", metavar="NAME", help="Default: the script's.")
     ] = None,
-    pe: Annotated[
-        Optional[str], typer.Option(metavar="NAME", help="Grid Engine's parallel environment.")
-    ] = None,
+    pe: Annotated[Optional[str], typer.Option(metavar="NAME", help="Grid Engine's parallel environment.")] = None,
     setup: Annotated[
         Optional[list[str]],
         typer.Option(metavar="LINE", help="Shell to run first, like 'module load python'."),
@@ -53,9 +47,7 @@ def batch(
         Optional[list[str]],
         typer.Option(metavar="TEXT", help="One more directive, like --directive=--qos=long."),
     ] = None,
-    log: Annotated[
-        Optional[str], typer.Option(metavar="FILE", help="Append the output of every run here.")
-    ] = None,
+    log: Annotated[Optional[str], typer.Option(metavar="FILE", help="Append the output of every run here.")] = None,
     output: Annotated[
         Optional[str], typer.Option("--output", "-o", metavar="FILE", help="Write the job script here.")
     ] = None,

@@ -35,9 +35,7 @@ def compare(
     ] = None,
     rounds: Annotated[
         Optional[int],
-        typer.Option(
-            metavar="N", min=1, max=MOST_ROUNDS, help="Runs of each variant. Default: enough for a 10% gain."
-        ),
+        typer.Option(metavar="N", min=1, max=MOST_ROUNDS, help="Runs of each variant. Default: enough for a 10% gain."),
     ] = None,
     tolerance: Annotated[
         float, typer.Option(metavar="PERCENT", min=0, max=100, help="Differences within this are equivalent.")
@@ -47,9 +45,7 @@ def compare(
     results: Annotated[Optional[str], _file("Raw results. Default: in cpulaunch-results/.")] = None,
     resume: Annotated[
         Optional[bool],
-        typer.Option(
-            "--resume/--fresh", help="Add to this comparison's last results. Default: if unfinished."
-        ),
+        typer.Option("--resume/--fresh", help="Add to this comparison's last results. Default: if unfinished."),
     ] = None,
     json_file: shared.JsonFile = None,
     csv: Annotated[Optional[str], _file("Write CSV; - for stdout.")] = None,
@@ -105,9 +101,7 @@ def _check_files(files: dict[str, str]) -> None:
 def _read_flags(words: list[str]) -> dict[str, Any]:
     invocation, _ = split(words, {})
     if invocation.words:
-        raise UserError(
-            f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'"
-        )
+        raise UserError(f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'")
     return invocation.given
 
 

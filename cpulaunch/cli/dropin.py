@@ -95,21 +95,15 @@ TABLE = (
     Foreign("--redirects -r", TORCHRUN, 1, _streams("output is still shown; see --show-ranks and --log-dir")),
     Foreign("--signals-to-handle", TORCHRUN, 1, _signals),
     Foreign("--monitor-interval", TORCHRUN, 1, _ALREADY_SO),
-    Foreign(
-        "--start-method", TORCHRUN, 1, _one_of(spawn=_ALREADY_SO, fork=_ALREADY_SO, forkserver=_ALREADY_SO)
-    ),
+    Foreign("--start-method", TORCHRUN, 1, _one_of(spawn=_ALREADY_SO, fork=_ALREADY_SO, forkserver=_ALREADY_SO)),
     Foreign("--run-path --use-env", TORCHRUN, 0, _ALREADY_SO),
     Foreign("--duplicate-stdout-filters --duplicate-stderr-filters", TORCHRUN, 1, _NO_FILTERS),
-    Foreign(
-        "--logs-specs", TORCHRUN, 1, _cannot("torchrun's log plug-ins are not loaded; use --log-dir DIR")
-    ),
+    Foreign("--logs-specs", TORCHRUN, 1, _cannot("torchrun's log plug-ins are not loaded; use --log-dir DIR")),
     Foreign("--event-log-handler", TORCHRUN, 1, _cannot("no elastic events are recorded")),
     Foreign("--numa-binding", TORCHRUN, 1, _cannot("it follows GPUs; each rank is bound to its own cores")),
     Foreign("--virtual-local-rank", TORCHRUN, 0, _cannot("it is for GPUs; LOCAL_RANK keeps its real value")),
     Foreign("--ninstances", RUN_CPU, 1, _becomes("instances", unset=("-1", "0"))),
-    Foreign(
-        "--ncores-per-instance --ncore-per-instance", RUN_CPU, 1, _becomes("cores_per_rank", ("-1", "0"))
-    ),
+    Foreign("--ncores-per-instance --ncore-per-instance", RUN_CPU, 1, _becomes("cores_per_rank", ("-1", "0"))),
     Foreign("--rank --instance-idx", RUN_CPU, 1, _one_instance),
     Foreign("--node-id --nodes-list", RUN_CPU, 1, _becomes("numa_nodes", unset=("-1",))),
     Foreign("--core-list --cores-list", RUN_CPU, 1, _becomes("cpus")),
@@ -156,9 +150,7 @@ TABLE = (
         "--strategy",
         IPEXRUN,
         1,
-        _one_of(
-            scatter=_ALREADY_SO, close=_cannot("instances spread over the nodes; narrow with --numa-nodes")
-        ),
+        _one_of(scatter=_ALREADY_SO, close=_cannot("instances spread over the nodes; narrow with --numa-nodes")),
     ),
     Foreign("--benchmark", IPEXRUN, 0, _cannot("allocators are tuned already, and with a bound on memory")),
     Foreign("--auto-ipex", IPEXRUN, 0, _sets(ipex="on")),

@@ -17,9 +17,7 @@ def env(ctx: typer.Context) -> None:
     """Print one process's variables, for `eval "$(cpulaunch env)"` in a batch script."""
     job: Job = ctx.obj.job(ctx.obj.target)
     if len(job.plan.ranks) > 1:
-        raise UserError(
-            "each rank needs its own variables; launch them with cpulaunch, or see `plan --shell`"
-        )
+        raise UserError("each rank needs its own variables; launch them with cpulaunch, or see `plan --shell`")
     rank = job.plan.ranks[0]
     # Against the real environment, so that a second eval also undoes what the first one set.
     wanted = job.environment(rank)
@@ -33,6 +31,4 @@ def env(ctx: typer.Context) -> None:
             if note.warning:
                 say(note.text)
         if set(rank.share.cpus) != job.situation.grant.cpus:
-            say(
-                f"variables cannot narrow the mask; start the script with `taskset -c {cpulist.render(rank.share.cpus)}`"
-            )
+            say(f"variables cannot narrow the mask; run under `taskset -c {cpulist.render(rank.share.cpus)}`")

@@ -38,7 +38,8 @@ def run(invocation: Invocation) -> int:
     job = invocation.job(invocation.required_target())
     settings = job.settings
     if not settings.quiet and (job.plan.mode != "outer" or job.plan.ranks[0].local_rank == 0):
-        if not settings.spans_nodes:  # then each node plans for itself, and the cluster stage sums up
+        # On many nodes each plans for itself, and the cluster stage sums up.
+        if not (settings.spans_nodes or (job.plan.mode == "ddp" and needs_cluster(job))):
             say(summary(job))
         for note in job.plan.notes:
             if note.warning:

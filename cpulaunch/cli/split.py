@@ -87,11 +87,7 @@ def _own_value(option: Option, rest: deque[str]) -> str:
         from cpulaunch.probe.programs import which
 
         # A plain word that is no program, with a script after it, is a mistyped value.
-        if (
-            len(rest) > 1
-            and rest[0].isalnum()
-            and not (os.path.exists(rest[0]) or which(rest[0], os.environ))
-        ):
+        if len(rest) > 1 and rest[0].isalnum() and not (os.path.exists(rest[0]) or which(rest[0], os.environ)):
             raise UserError(f"{option.flag}: {error}") from None
         return bare
     return rest.popleft()
@@ -104,9 +100,7 @@ def _foreign_value(flag: str, value: str | None, rest: deque[str], own: Mapping[
     if count is None:
         close = nearest(flag, [*_BY_FLAG, *own])
         fix = (
-            f"did you mean {close}?"
-            if close
-            else "see `cpulaunch --help`; the script's own options go after its name"
+            f"did you mean {close}?" if close else "see `cpulaunch --help`; the script's own options go after its name"
         )
         raise UserError(f"no such option: {shown(flag)}; {fix}")
     if value is not None or count == 0:

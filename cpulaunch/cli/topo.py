@@ -19,12 +19,8 @@ _CORES_PER_ROW = 32
 
 def topo(
     as_json: bool = typer.Option(False, "--json", help="Print the usable CPUs as JSON."),
-    sysroot: Optional[str] = typer.Option(
-        None, metavar="PATH", help="Read a recorded machine: a folder or a capture."
-    ),
-    capture: Optional[str] = typer.Option(
-        None, metavar="FILE", help="Record this machine, for a bug report."
-    ),
+    sysroot: Optional[str] = typer.Option(None, metavar="PATH", help="Read a recorded machine: a folder or a capture."),
+    capture: Optional[str] = typer.Option(None, metavar="FILE", help="Record this machine, for a bug report."),
 ) -> None:
     """Show the machine's sockets and cores, and this job's share of them."""
     root = open_root(sysroot)
@@ -55,9 +51,7 @@ def to_json(machine: Machine, grant: Grant) -> dict[str, object]:
         "sockets": [_cpus(group) for group in group_by(cores, "socket")],
         "l3": [_cpus(group) for group in group_by(cores, "l3")],
         "numa": [
-            {"id": node.id, "cpus": sorted(node.cpus & grant.cpus)}
-            for node in machine.nodes
-            if node.cpus & grant.cpus
+            {"id": node.id, "cpus": sorted(node.cpus & grant.cpus)} for node in machine.nodes if node.cpus & grant.cpus
         ],
         "memory_nodes": sorted(grant.memory_nodes),
         "efficiency_cpus": _cpus([core for core in cores if core.efficiency]),
@@ -104,9 +98,7 @@ def _draw(machine: Machine, grant: Grant) -> None:
     console.print(f"{_size(machine.cores)}, {counted(len(machine.nodes), 'NUMA node')}")
     sockets = group_by(machine.cores, "socket")
     if len(sockets) > 16:  # some hypervisors call each core a socket
-        console.print(
-            Panel(table(machine.cores, "numa"), title="all sockets", title_align="left", expand=False)
-        )
+        console.print(Panel(table(machine.cores, "numa"), title="all sockets", title_align="left", expand=False))
     for cores in sockets if len(sockets) <= 16 else ():
         title = f"socket {cores[0].socket}: {counted(len(cores), 'core')}"
         console.print(Panel(table(cores, "numa"), title=title, title_align="left", expand=False))

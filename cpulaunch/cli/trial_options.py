@@ -22,24 +22,18 @@ Warmup = Annotated[
 ]
 Measure = Annotated[
     str,
-    typer.Option(
-        metavar="WHAT", help="auto, steps (optimizer), batches (loader) or wall.", rich_help_panel=_PANEL
-    ),
+    typer.Option(metavar="WHAT", help="auto, steps (optimizer), batches (loader) or wall.", rich_help_panel=_PANEL),
 ]
 Metric = Annotated[
     Optional[str],
-    typer.Option(
-        metavar="REGEX", help="Read the speed from the output; one group holds it.", rich_help_panel=_PANEL
-    ),
+    typer.Option(metavar="REGEX", help="Read the speed from the output; one group holds it.", rich_help_panel=_PANEL),
 ]
 LowerIsBetter = Annotated[
     bool, typer.Option("--lower-is-better", help="The metric is a time, not a rate.", rich_help_panel=_PANEL)
 ]
 Writable = Annotated[
     Optional[list[str]],
-    typer.Option(
-        metavar="PATH", help="Let trials really write here, as to a download folder.", rich_help_panel=_PANEL
-    ),
+    typer.Option(metavar="PATH", help="Let trials really write here, as to a download folder.", rich_help_panel=_PANEL),
 ]
 JsonFile = Annotated[Optional[str], typer.Option("--json", metavar="FILE", help="Write JSON; - for stdout.")]
 
@@ -54,9 +48,7 @@ def read_time(text: str, flag: str) -> float:
     return seconds
 
 
-def read_method(
-    measure: str, seconds: str, warmup: int, metric: Optional[str], lower_is_better: bool
-) -> Method:
+def read_method(measure: str, seconds: str, warmup: int, metric: Optional[str], lower_is_better: bool) -> Method:
     try:
         measure = choice(*MEASURES)(measure)
     except ValueError as error:

@@ -23,13 +23,9 @@ def tune(
     allow_ranks: Annotated[
         bool, typer.Option("--allow-ranks", help="Try DDP ranks too, which changes the global batch size.")
     ] = False,
-    only: Annotated[
-        Optional[str], typer.Option(metavar="LIST", help="Search only these, like threads,omp.")
-    ] = None,
+    only: Annotated[Optional[str], typer.Option(metavar="LIST", help="Search only these, like threads,omp.")] = None,
     skip: Annotated[str, typer.Option(metavar="LIST", help="Leave these alone, like compile,workers.")] = "",
-    save: Annotated[
-        bool, typer.Option("--save/--no-save", help="Write the winner to cpulaunch.toml.")
-    ] = True,
+    save: Annotated[bool, typer.Option("--save/--no-save", help="Write the winner to cpulaunch.toml.")] = True,
     json_file: shared.JsonFile = None,
     measure: shared.Measure = "auto",
     seconds: shared.Seconds = "2s",
@@ -84,9 +80,7 @@ def tune(
         destination.save(merged(kept, {**given, **tuning.winner}), note)
         console.print(f"Saved in {destination.path}, which a plain cpulaunch now uses.", soft_wrap=True)
     elif earlier and not tuning.confirmed:
-        console.print(
-            f"{destination.path} is unchanged, and still sets {findings.name_of(earlier)}.", soft_wrap=True
-        )
+        console.print(f"{destination.path} is unchanged, and still sets {findings.name_of(earlier)}.", soft_wrap=True)
     if json_file is not None:
         shared.write_output(json_file, findings.to_json(tuning, command, destination.path if saved else None))
     return 128 + signals[0] if signals else 0

@@ -15,9 +15,7 @@ def watch(
         Optional[str], typer.Option("--for", metavar="TIME", help="Stop after this long, like 30s.")
     ] = None,
     report: Annotated[Optional[str], typer.Option(metavar="FILE", help=OPTIONS["report"].help)] = None,
-    watch_interval: Annotated[
-        str, typer.Option(metavar="TIME", help="Time between looks at the job.")
-    ] = "1s",
+    watch_interval: Annotated[str, typer.Option(metavar="TIME", help="Time between looks at the job.")] = "1s",
     watch_log_every: Annotated[
         str, typer.Option(metavar="TIME", help="Time between lines without a terminal.")
     ] = "10s",

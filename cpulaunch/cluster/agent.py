@@ -49,9 +49,7 @@ def _secret(source: str, patience: float) -> str:
     else:
         secret = cards.read(source, patience)
     if not secret:
-        raise UserError(
-            f"the job's secret did not arrive ({source}); nodes must share a home, or use --hostfile"
-        )
+        raise UserError(f"the job's secret did not arrive ({source}); nodes must share a home, or use --hostfile")
     return secret.strip()
 
 
@@ -65,9 +63,7 @@ def _call_head(addresses: list[str], port: int, secret: str) -> Link:
             if link.authenticate(secret, listening=False):
                 return link
             link.close()
-    raise UserError(
-        f"cannot reach the first launcher on port {port} of {', '.join(addresses)}; check the firewall"
-    )
+    raise UserError(f"cannot reach the first launcher on port {port} of {', '.join(addresses)}; check the firewall")
 
 
 def _wait_for_order(head: Link, inbox: Inbox, timeout: float) -> Assignment | Verdict:

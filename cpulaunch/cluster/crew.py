@@ -24,9 +24,7 @@ class Crew:
 
     def __init__(self, job: Job, world: World, inbox: Inbox) -> None:
         orders, self._orders = os.pipe()
-        self._process, self.link = start_helper(
-            sys.executable, "crew", inbox, os.environ, descriptors=(orders,)
-        )
+        self._process, self.link = start_helper(sys.executable, "crew", inbox, os.environ, descriptors=(orders,))
         os.close(orders)
         self.link.send((job, world))
 

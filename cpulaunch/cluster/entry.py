@@ -15,9 +15,7 @@ import sys
 def load_package() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != here]
-    spec = importlib.util.spec_from_file_location(
-        "cpulaunch", os.path.join(os.path.dirname(here), "__init__.py")
-    )
+    spec = importlib.util.spec_from_file_location("cpulaunch", os.path.join(os.path.dirname(here), "__init__.py"))
     assert spec and spec.loader
     sys.modules["cpulaunch"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)

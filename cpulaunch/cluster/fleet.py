@@ -65,9 +65,7 @@ class Fleet:
         if self.own_rank is not None:
             identity = str(self.own_rank)
             argv = self._agent(identity, transports.VARIABLE, [network.LOOPBACK])
-            self._spawn(
-                Start(argv, {identity: self.own_rank}, transports.VARIABLE, self._job.environ), local=True
-            )
+            self._spawn(Start(argv, {identity: self.own_rank}, transports.VARIABLE, self._job.environ), local=True)
         _allow_descriptors(4 * len(self._sites) + 256)
         for start in starts:
             self._spawn(start, local=False)
@@ -111,9 +109,7 @@ class Fleet:
         request = transports.Request(hosts, self._remote_agent, job.settings, job.environ)
         starts = list(transports.TRANSPORTS[name](request))
         if starts and not which(starts[0].argv[0], job.environ):
-            fix = (
-                "install it, or name it with --ssh" if name == "ssh" else "add it to PATH, or use --hostfile"
-            )
+            fix = "install it, or name it with --ssh" if name == "ssh" else "add it to PATH, or use --hostfile"
             raise UserError(f"{starts[0].argv[0]} starts the other nodes, and is not on PATH; {fix}")
         return starts
 
@@ -129,9 +125,7 @@ class Fleet:
     def _head_addresses(self) -> list[str]:
         """The job's name for this machine first: it lies on the network that the nodes should use."""
         name = own_name(self._job.environ)
-        listed = [
-            site.host.name.rpartition("@")[2] for site in self._sites if same_host(site.host.name, name)
-        ]
+        listed = [site.host.name.rpartition("@")[2] for site in self._sites if same_host(site.host.name, name)]
         return list(dict.fromkeys([*listed, *network.outward_addresses(), network.LOOPBACK]))
 
     def _write_secret(self) -> str:
@@ -140,9 +134,7 @@ class Fleet:
                 path = os.path.join(cards.folder(self._job.environ), f"secret-{secrets.token_hex(8)}")
                 cards.write(path, self._secret)
             except OSError as error:
-                raise UserError(
-                    f"pbsdsh needs a shared, writable HOME: {error}; set one, or use --hostfile"
-                ) from None
+                raise UserError(f"pbsdsh needs a shared, writable HOME: {error}; set one, or use --hostfile") from None
             self._secret_file = path
         return self._secret_file
 
@@ -169,9 +161,7 @@ class Fleet:
     def _admit_all(self) -> None:
         while True:
             with contextlib.suppress(ConnectionError):
-                threading.Thread(
-                    target=self._admit, args=(Link(self._listener.accept()[0]),), daemon=True
-                ).start()
+                threading.Thread(target=self._admit, args=(Link(self._listener.accept()[0]),), daemon=True).start()
 
     def _admit(self, link: Link) -> None:
         if link.authenticate(self._secret, listening=True):

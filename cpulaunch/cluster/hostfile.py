@@ -39,7 +39,5 @@ def _read_line(line: str, where: str) -> tuple[str, int | None, str]:
         if key == "slots":
             slots = whole_number(value, f"{where}, slots")
         elif not re.fullmatch("max[-_]slots", key):
-            raise UserError(
-                f"{where}: {shown(attribute)} is not understood; write one HOST or HOST slots=N a line"
-            )
+            raise UserError(f"{where}: {shown(attribute)} is not understood; write one HOST or HOST slots=N a line")
     return names, slots, where

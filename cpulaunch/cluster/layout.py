@@ -35,9 +35,7 @@ def sites_of(job: Job) -> list[Site]:
     if job.situation.outer:
         return []
     if settings.hostfile:
-        return _first(
-            _hostfile_sites(job, settings.hostfile), settings, f"the host file {settings.hostfile!r}"
-        )
+        return _first(_hostfile_sites(job, settings.hostfile), settings, f"the host file {settings.hostfile!r}")
     started_on_each_node = settings.node_rank is not None or settings.rdzv_endpoint
     if not batch or started_on_each_node or not (settings.ddp or settings.spans_nodes):
         return []
@@ -47,9 +45,7 @@ def sites_of(job: Job) -> list[Site]:
 
 def _hostfile_sites(job: Job, path: str) -> list[Site]:
     if job.settings.node_rank is not None or job.settings.rdzv_endpoint:
-        raise UserError(
-            "--hostfile starts every node itself; drop --node-rank and --rdzv-endpoint, or drop it"
-        )
+        raise UserError("--hostfile starts every node itself; drop --node-rank and --rdzv-endpoint, or drop it")
     granted = job.situation.batch.hosts if job.situation.batch else ()
     by_short_name = {host.name.partition(".")[0].lower(): host for host in granted}
     sites = []
@@ -63,9 +59,7 @@ def _hostfile_sites(job: Job, path: str) -> list[Site]:
 def _first(sites: list[Site], settings: Settings, source: str) -> list[Site]:
     least, most = settings.nnodes or (1, len(sites))
     if least > len(sites):
-        raise UserError(
-            f"--nnodes asks for {least} nodes, and {source} has {len(sites)}; lower it or leave it out"
-        )
+        raise UserError(f"--nnodes asks for {least} nodes, and {source} has {len(sites)}; lower it or leave it out")
     return sites[:most]
 
 
@@ -76,11 +70,7 @@ def idle_notes(job: Job, sites: list[Site]) -> list[Note]:
     idle = len(batch.hosts) - max(len(sites), 1)
     if idle <= 0:
         return []
-    fix = (
-        "--ddp uses them all"
-        if not (settings.ddp or sites)
-        else "leave out --nnodes and --hostfile to use them all"
-    )
+    fix = "--ddp uses them all" if not (settings.ddp or sites) else "leave out --nnodes and --hostfile to use them all"
     text = f"{idle} of the {counted(len(batch.hosts), 'node')} of job {batch.job_id} will sit idle; {fix}"
     return [Note("idle-nodes", text, warning=True)]
 

@@ -45,12 +45,7 @@ def interfaces_by_address() -> dict[str, str]:
     families = (socket.AF_INET, socket.AF_INET6)
     found = [(entry, name) for name, entries in psutil.net_if_addrs().items() for entry in entries]
     # Link-local IPv6 addresses carry a % and mean nothing to another machine.
-    return {
-        e.address: name
-        for family in families
-        for e, name in found
-        if e.family == family and "%" not in e.address
-    }
+    return {e.address: name for family in families for e, name in found if e.family == family and "%" not in e.address}
 
 
 def outward_addresses() -> list[str]:

@@ -88,11 +88,7 @@ class Node:
             self._farewell = FAREWELL_SECONDS
             self._end(message)
         elif isinstance(message, messages.Closed):
-            self._end(
-                Verdict(
-                    1, f"the rendezvous process on {self._meeting.name} died; LOGLEVEL=INFO shows its log"
-                )
-            )
+            self._end(Verdict(1, f"the rendezvous process on {self._meeting.name} died; LOGLEVEL=INFO shows its log"))
 
     def _take_from_crew(self, crew: Crew, message: object) -> None:
         if isinstance(message, messages.RanksFailed):
@@ -102,9 +98,7 @@ class Node:
         elif isinstance(message, messages.Closed):
             own_status, self._crew = crew.reap(), None
             crew.link.close()
-            status = self._ranks_status = (
-                (own_status or 1) if self._ranks_status is None else self._ranks_status
-            )
+            status = self._ranks_status = (own_status or 1) if self._ranks_status is None else self._ranks_status
             if status and self._in_round:
                 self._report_failure(messages.RanksFailed(status, f"the ranks ended with status {status}"))
             self._rendezvous.send(messages.RanksEnded(status))
@@ -134,9 +128,7 @@ class Node:
             run_id=meeting.run_id,
         )
         self._say(f"{counted(world.size, 'rank')} on {counted(world.nodes, 'node')}")
-        self._crew = Crew(
-            job.with_env({**variables, "TORCHELASTIC_USE_AGENT_STORE": "True"}), world, self._inbox
-        )
+        self._crew = Crew(job.with_env({**variables, "TORCHELASTIC_USE_AGENT_STORE": "True"}), world, self._inbox)
         self._in_round, self._failure_reported, self._ranks_status = True, False, None
         while self._held_signals:
             self._crew.order(self._held_signals.pop(0))
@@ -161,9 +153,7 @@ class Node:
         if self._head and now - self._head_heard > meeting.node_timeout:
             self._end(Verdict(1, f"{meeting.name} lost the first launcher"))
         elif self._in_round and silence > meeting.node_timeout:
-            self._end(
-                Verdict(1, f"{master} has not answered for {meeting.node_timeout:g} s: it is down or cut off")
-            )
+            self._end(Verdict(1, f"{master} has not answered for {meeting.node_timeout:g} s: it is down or cut off"))
         elif not self._crew and silence > 2 * meeting.join_timeout + STARTUP_SECONDS:
             self._end(Verdict(1, f"the rendezvous with {master} hangs; check the network, and start again"))
         elif self._leave_at is not None and now > self._leave_at and not self._crew:

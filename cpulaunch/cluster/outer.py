@@ -40,9 +40,7 @@ def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
     return {**variables, **network.interface_variables(own, job.environ)}
 
 
-def _from_rank_zero(
-    job: Job, outer: OuterRank, address: str | None, port: str, any_port: bool
-) -> tuple[str, str]:
+def _from_rank_zero(job: Job, outer: OuterRank, address: str | None, port: str, any_port: bool) -> tuple[str, str]:
     """Rank 0 leaves a card for each rank. Its reader removes it, so the next launch finds no stale one."""
     name = outer.env.get("TORCHELASTIC_RUN_ID") or f"{outer.launcher}-{outer.env.get('MASTER_PORT', port)}"
     with contextlib.suppress(OSError):
@@ -55,9 +53,7 @@ def _from_rank_zero(
                 cards.write(os.path.join(folder, f"{name}.{rank}"), f"{address} {offered}")
             return address, offered
         path = os.path.join(folder, f"{name}.{outer.rank}")
-        if os.access(folder, os.W_OK) and (
-            card := cards.read(path, min(CARD_SECONDS, job.settings.join_timeout))
-        ):
+        if os.access(folder, os.W_OK) and (card := cards.read(path, min(CARD_SECONDS, job.settings.join_timeout))):
             cards.remove(path)
             address, _, port = card.partition(" ")
     if address is None:

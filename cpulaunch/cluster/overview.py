@@ -35,9 +35,7 @@ def plan_for_sites(job: Job, sites: Sequence[Site], started_by: str) -> Plan:
     )
     first = per_node[0]
     reasons = {**first.reasons, "nodes": f"{len(sites)}, {started_by}; the master is {master}"}
-    return replace(
-        first, ranks=tuple(ranks), world_size=world_size, reasons=reasons, notes=(*first.notes, assumed)
-    )
+    return replace(first, ranks=tuple(ranks), world_size=world_size, reasons=reasons, notes=(*first.notes, assumed))
 
 
 def _plan_for(job: Job, site: Site) -> Plan:

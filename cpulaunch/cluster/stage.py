@@ -46,15 +46,11 @@ def describe(job: Job) -> Plan:
     sites, settings, batch = sites_of(job), job.settings, job.situation.batch
     plan = job.plan
     if sites:
-        source = (
-            f"from {batch.scheduler} job {batch.job_id}" if batch and not settings.hostfile else "over ssh"
-        )
+        source = f"from {batch.scheduler} job {batch.job_id}" if batch and not settings.hostfile else "over ssh"
         plan = plan_for_sites(job, sites, source)
     elif settings.spans_nodes and not job.situation.outer and not _is_one_node_batch_job(job):
         meeting = meeting_from(settings, own_name(job.environ))
-        names = (
-            meeting.name if rank == meeting.node_rank else f"node{rank}" for rank in range(meeting.max_nodes)
-        )
+        names = (meeting.name if rank == meeting.node_rank else f"node{rank}" for rank in range(meeting.max_nodes))
         alike = [Site(Host(name, None), settings.ddp or 1) for name in names]
         plan = plan_for_sites(job, alike, f"each started by you, meeting at {meeting.host}:{meeting.port}")
     return replace(plan, notes=(*plan.notes, *idle_notes(job, sites)))
@@ -72,9 +68,7 @@ def _launches_a_node(job: Job, outer: OuterRank) -> bool:
         return False
     nodes = int({**job.environ, **outer.env}.get("GROUP_WORLD_SIZE", outer.world_size))
     one_per_node = outer.local_world_size == 1 and nodes == outer.world_size
-    told_to_meet = job.settings.spans_nodes and (
-        job.settings.rdzv_endpoint or job.settings.node_rank is not None
-    )
+    told_to_meet = job.settings.spans_nodes and (job.settings.rdzv_endpoint or job.settings.node_rank is not None)
     return bool(told_to_meet or (job.settings.ddp and one_per_node))
 
 
@@ -88,17 +82,13 @@ def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
         master = master_variables(job, outer)
         if "MASTER_ADDR" not in master:
             raise UserError("the nodes cannot find each other; give --master-addr")
-        settings = replace(
-            settings, master_addr=master["MASTER_ADDR"], master_port=int(master["MASTER_PORT"])
-        )
+        settings = replace(settings, master_addr=master["MASTER_ADDR"], master_port=int(master["MASTER_PORT"]))
     if settings.node_rank is None and (not settings.rdzv_endpoint or settings.rdzv_backend == "static"):
         settings = replace(settings, node_rank=outer.rank)
     if outer.default_binding:
         os.sched_setaffinity(0, job.situation.grant.cpuset)
     host = Host(own_name(job.environ), outer.cpus or (batch.cpus if batch else None))
-    return _replanned(
-        replace(job, settings=settings, environ={**job.environ, **node_grant(batch, host, job.environ)})
-    )
+    return _replanned(replace(job, settings=settings, environ={**job.environ, **node_grant(batch, host, job.environ)}))
 
 
 def _replanned(job: Job) -> Job:

@@ -71,9 +71,7 @@ def _srun(request: Request) -> Iterator[Start]:
         options += [f"--nodelist={','.join(nodes)}", *([f"--cpus-per-task={cpus}"] if cpus else [])]
         options += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--job-name=cpulaunch"]
         argv = ["srun", *options, *request.agent("SLURMD_NODENAME", VARIABLE)]
-        yield Start(
-            argv, {f"SLURMD_NODENAME={name}": rank for name, rank in nodes.items()}, VARIABLE, environ
-        )
+        yield Start(argv, {f"SLURMD_NODENAME={name}": rank for name, rank in nodes.items()}, VARIABLE, environ)
 
 
 def _torque(request: Request) -> Iterator[Start]:

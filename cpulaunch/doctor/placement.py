@@ -73,15 +73,10 @@ def placement(rank: int, share: Share, seen: Mapping[str, Any]) -> Check:
     if not seen["masks"]:
         return Check("placement", OK, f"rank {rank}: {threads}; this system has no masks to read")
     if _without_pinned_thread(share, seen):
-        text = (
-            f"rank {rank}: {threads} on {cpulist.render(share.cpus)}, "
-            "unpinned while other programs crowd them"
-        )
+        text = f"rank {rank}: {threads} on {cpulist.render(share.cpus)}, unpinned while other programs crowd them"
         return Check("placement", INFO, text)
     where = (
-        f"pinned to {cpulist.render(share.compute_cpus)}"
-        if share.pinned
-        else f"free on {cpulist.render(share.cpus)}"
+        f"pinned to {cpulist.render(share.compute_cpus)}" if share.pinned else f"free on {cpulist.render(share.cpus)}"
     )
     worker = cpulist.render(seen["worker_mask"])
     return Check("placement", OK, f"rank {rank}: {threads} {where}, a loader worker on {worker}, as planned")
@@ -109,7 +104,5 @@ def _faults(share: Share, seen: Mapping[str, Any]) -> list[str]:
         faults.append(f"no thread is pinned to {cpulist.render(bare)}")
     worker = set(seen.get("worker_mask", share.loader_cpus))
     if not worker <= set(share.loader_cpus):
-        faults.append(
-            f"a loader worker may run on {cpulist.render(worker)}, not {cpulist.render(share.loader_cpus)}"
-        )
+        faults.append(f"a loader worker may run on {cpulist.render(worker)}, not {cpulist.render(share.loader_cpus)}")
     return faults

@@ -55,25 +55,17 @@ def openmp(seen: Mapping[str, Any], job: Job) -> Check:
     # A preloaded runtime takes over the calls meant for torch's own, which still loads.
     if len(loaded) > 1 + (planned != job.situation.runtime.openmp):
         fix = "install numpy and torch from one source (pip or conda), or use --affinity none"
-        return Check(
-            "openmp", WARN, f"several runtimes load, each with a thread pool of its own: {text}", fix
-        )
+        return Check("openmp", WARN, f"several runtimes load, each with a thread pool of its own: {text}", fix)
     if others := _bundled_runtimes(job.situation.runtime):
-        return Check(
-            "openmp", INFO, f"{text}; {', '.join(others)} would load another", "check a real run with --watch"
-        )
+        return Check("openmp", INFO, f"{text}; {', '.join(others)} would load another", "check a real run with --watch")
     return Check("openmp", OK, text)
 
 
 def _bundled_runtimes(runtime: Runtime) -> list[str]:
     """Wheels other than torch that bring an OpenMP runtime of their own."""
-    patterns = (
-        os.path.join(glob.escape(folder), "*.libs", "lib*omp*") for folder in runtime.site_dirs if folder
-    )
+    patterns = (os.path.join(glob.escape(folder), "*.libs", "lib*omp*") for folder in runtime.site_dirs if folder)
     paths = (path for pattern in patterns for path in glob.glob(pattern) if openmp_family(path))
-    return sorted(
-        {os.path.basename(os.path.dirname(path)).removesuffix(".libs") for path in paths} - {"torch"}
-    )
+    return sorted({os.path.basename(os.path.dirname(path)).removesuffix(".libs") for path in paths} - {"torch"})
 
 
 def variables(job: Job) -> list[Check]:
@@ -85,9 +77,7 @@ def variables(job: Job) -> list[Check]:
     for name in (*_ISA_LIMITS, "OMP_THREAD_LIMIT"):
         if environ.get(name):
             limited = "the thread count" if name == "OMP_THREAD_LIMIT" else "the instructions that torch uses"
-            found.append(
-                Check("variables", WARN, f"{name}={environ[name]} limits {limited}", f"unset {name}")
-            )
+            found.append(Check("variables", WARN, f"{name}={environ[name]} limits {limited}", f"unset {name}"))
     share, asked = job.plan.ranks[0].share, users_threads(job.situation)
     cores = len(job.situation.machine.cores_within(frozenset(share.cpus)))
     capped = job.situation.grant.cpu_quota or (job.situation.batch and job.situation.batch.cpus)
@@ -112,6 +102,4 @@ def allocators(runtime: Runtime, planned: str) -> list[Check]:
 def numactl(situation: Situation) -> Check:
     if situation.runtime.numactl:
         return Check("numactl", OK, situation.runtime.numactl)
-    return Check(
-        "numactl", INFO, "not installed; a launch binds by system calls instead", install_hint("numactl")
-    )
+    return Check("numactl", INFO, "not installed; a launch binds by system calls instead", install_hint("numactl"))

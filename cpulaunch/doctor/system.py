@@ -37,9 +37,7 @@ def huge_pages(situation: Situation) -> Check:
     mode, glibc = situation.runtime.huge_pages, situation.runtime.glibc
     if mode == "never":
         fix = "ask an administrator for `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled`"
-        return Check(
-            "huge pages", WARN, "transparent huge pages are off, so large tensors cost more page faults", fix
-        )
+        return Check("huge pages", WARN, "transparent huge pages are off, so large tensors cost more page faults", fix)
     if mode == "madvise" and glibc and glibc < (2, 35):
         return Check(
             "huge pages",
@@ -86,9 +84,7 @@ def shared_memory(folder: str = "/dev/shm") -> Check:
         return Check("/dev/shm", FAIL, "missing or not writable; DataLoader workers cannot pass batches", fix)
     free = shutil.disk_usage(folder).free
     if free < _ROOMY_BYTES:
-        return Check(
-            "/dev/shm", WARN, f"only {size(free)} free; workers die of a bus error when it fills", fix
-        )
+        return Check("/dev/shm", WARN, f"only {size(free)} free; workers die of a bus error when it fills", fix)
     return Check("/dev/shm", OK, f"{size(free)} free")
 
 
@@ -98,9 +94,7 @@ def temp_dir(situation: Situation) -> Check:
     if unfit:
         text = f"{unfit} is on the network or too long for sockets"
         return (
-            Check("temp dir", INFO, f"{text}; a launch uses {local}")
-            if local
-            else Check("temp dir", WARN, text, fix)
+            Check("temp dir", INFO, f"{text}; a launch uses {local}") if local else Check("temp dir", WARN, text, fix)
         )
     try:
         folder = tempfile.gettempdir()

@@ -17,9 +17,7 @@ from cpulaunch.model import RankPlan
 _NOT_FOUND = 127
 
 
-def become(
-    argv: Sequence[str], env: Mapping[str, str], rank: RankPlan | None = None, quiet: bool = False
-) -> NoReturn:
+def become(argv: Sequence[str], env: Mapping[str, str], rank: RankPlan | None = None, quiet: bool = False) -> NoReturn:
     """With `rank`, binds first and runs the rank's own command."""
     if rank is not None:
         argv, notes = bind(rank)
@@ -41,9 +39,7 @@ def become(
             os.execve("/bin/sh", ["/bin/sh", *argv], env)  # as a shell treats a script without #!
     except OSError as error:
         status = _NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE
-        raise UserError(
-            f"cannot start {argv[0]!r}: {error.strerror}; check the path and its #! line", status
-        ) from None
+        raise UserError(f"cannot start {argv[0]!r}: {error.strerror}; check the path and its #! line", status) from None
 
 
 def _run_and_exit(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:

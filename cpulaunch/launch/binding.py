@@ -49,9 +49,7 @@ def bind(rank: RankPlan) -> tuple[tuple[str, ...], list[Note]]:
         # Also before numactl, which cannot leave a mask that mpirun has narrowed.
         os.sched_setaffinity(0, rank.share.cpus)
     except OSError as error:
-        notes.append(
-            Note("no-affinity", f"cannot set the CPU mask ({error.strerror}); running without", True)
-        )
+        notes.append(Note("no-affinity", f"cannot set the CPU mask ({error.strerror}); running without", True))
     prefix = rank.argv[: len(rank.argv) - len(rank.command)]
     if prefix and _succeeds((*prefix, "/bin/sh", "-c", ":")):
         return rank.argv, notes

@@ -33,6 +33,4 @@ class Echoes:
         """The signals to send now."""
         numbers = [number for moment, number in self._held if moment <= now]
         del self._held[: len(numbers)]
-        return [
-            number for number in numbers if now - self._direct.pop(number, float("-inf")) > _MEMORY_SECONDS
-        ]
+        return [number for number in numbers if now - self._direct.pop(number, float("-inf")) > _MEMORY_SECONDS]

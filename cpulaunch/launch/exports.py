@@ -16,11 +16,7 @@ def _digest(value: str | None) -> int | None:
 
 def mark(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str:
     """For each changed name: a digest of our value, and the value that it replaced."""
-    record = {
-        name: [_digest(value), before.get(name)]
-        for name, value in changes.items()
-        if value != before.get(name)
-    }
+    record = {name: [_digest(value), before.get(name)] for name, value in changes.items() if value != before.get(name)}
     return json.dumps(record, separators=(",", ":"))
 
 

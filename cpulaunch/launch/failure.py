@@ -77,11 +77,7 @@ class FirstFailure:
     def _how(self, death: Death) -> str:
         number = death.status - 128
         by_signal = number in set(signal.Signals)
-        how = (
-            f"was killed by {signal.Signals(number).name}"
-            if by_signal
-            else f"exited with status {death.status}"
-        )
+        how = f"was killed by {signal.Signals(number).name}" if by_signal else f"exited with status {death.status}"
         if not death.expected and _oom_kills() > self._oom_kills_before:
             victim = "" if number == signal.SIGKILL else " after another process was killed"
             how += f"{victim}: out of memory (OOM kill); ask for more memory, or use a smaller batch or fewer workers"

@@ -64,9 +64,7 @@ def supervise(
             os.kill(os.getpid(), signal.SIGSTOP)
             order(signal.SIGCONT)
 
-    previous = {
-        number: signal.signal(number, order if orders_fd is None else lambda *_: None) for number in heard
-    }
+    previous = {number: signal.signal(number, order if orders_fd is None else lambda *_: None) for number in heard}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, heard)
     try:
         outcome = _listen(reports, orders_fd, order, on_failure)

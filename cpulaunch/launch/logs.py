@@ -17,6 +17,4 @@ def open_logs(folder: str | None, label: str, attempt: int) -> list[BinaryIO | N
         os.makedirs(folder, exist_ok=True)
         return [open(f"{stem}.{ending}", "ab", buffering=0) for ending in ("out", "err")]
     except OSError as error:
-        raise UserError(
-            f"--log-dir: cannot write in {shown(folder, 200)}: {error.strerror}; choose another"
-        ) from None
+        raise UserError(f"--log-dir: cannot write in {shown(folder, 200)}: {error.strerror}; choose another") from None

@@ -82,9 +82,7 @@ def reserved_port(wanted: int | None = None) -> Iterator[int]:
         try:
             holder.bind(("", wanted or 0))
         except OSError as error:
-            raise UserError(
-                f"--master-port {wanted}: {error.strerror}; leave it out to get a free port"
-            ) from None
+            raise UserError(f"--master-port {wanted}: {error.strerror}; leave it out to get a free port") from None
         port: int = holder.getsockname()[1]
         if os.uname().sysname != "Linux":
             holder.close()  # BSD sockets do not share a port that way

@@ -12,9 +12,7 @@ from cpulaunch.launch.job import Job
 def start(job: Job) -> int:
     """One process is an exec, and never returns."""
     settings, rank = job.settings, job.plan.ranks[0]
-    supervised = (
-        job.plan.mode == "ddp" or len(job.plan.ranks) > 1 or settings.max_restarts or settings.log_dir
-    )
+    supervised = job.plan.mode == "ddp" or len(job.plan.ranks) > 1 or settings.max_restarts or settings.log_dir
     if not supervised:
         become(rank.argv, job.environment(rank), rank, settings.quiet)
     if os.name == "nt":

@@ -91,9 +91,7 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, handled)
         for child, files in zip(children, logs):
             pid, descriptors = spawn(child, handled, self._settings.quiet or bool(self._running))
-            streams = [
-                Stream(sink if child.shown else None, child.tag, log) for sink, log in zip(self._sinks, files)
-            ]
+            streams = [Stream(sink if child.shown else None, child.tag, log) for sink, log in zip(self._sinks, files)]
             self._running.append(_Running(child, pid, streams))
             for descriptor, stream in zip(descriptors, streams):
                 self._selector.register(descriptor, selectors.EVENT_READ, stream)
@@ -183,9 +181,7 @@ class Supervisor:
     def _send(self, number: int) -> None:
         table = processes.process_table()
         for running in self._running:
-            targets = (
-                processes.signal_targets(running.pid, table) if running.status is None else running.orphans
-            )
+            targets = processes.signal_targets(running.pid, table) if running.status is None else running.orphans
             processes.send(targets, number)
             running.signalled.update(targets)
 
@@ -209,9 +205,7 @@ class Supervisor:
                     self._ended(running, running.status)
             elif running.orphans:
                 statuses = [processes.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
-                running.orphans = [
-                    pid for pid in running.orphans if pid not in exits and processes.exists(pid)
-                ]
+                running.orphans = [pid for pid in running.orphans if pid not in exits and processes.exists(pid)]
                 if not running.orphans:
                     self._ended(running, max(statuses, default=running.status or 0))
 

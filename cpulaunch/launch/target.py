@@ -37,11 +37,7 @@ def _missing(name: str) -> str:
         close = nearest(base, os.listdir(folder or "."))
     except OSError:
         close = None
-    fix = (
-        f"did you mean {os.path.join(folder, close)!r}?"
-        if close
-        else "check the path, or use -m for a module"
-    )
+    fix = f"did you mean {os.path.join(folder, close)!r}?" if close else "check the path, or use -m for a module"
     return f"no such script or program: {shown(name, 200)}; {fix}"
 
 
@@ -87,9 +83,7 @@ def command_for(target: Target | None, python: str) -> tuple[str, ...]:
 
 def _is_tool_environment() -> bool:
     """Whether pipx or `uv tool` made this Python for cpulaunch alone."""
-    return any(
-        os.path.exists(os.path.join(sys.prefix, mark)) for mark in ("pipx_metadata.json", "uv-receipt.toml")
-    )
+    return any(os.path.exists(os.path.join(sys.prefix, mark)) for mark in ("pipx_metadata.json", "uv-receipt.toml"))
 
 
 def _has_torch() -> bool:

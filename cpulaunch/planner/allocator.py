@@ -52,17 +52,13 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
     if wanted == "auto" and theirs:
         return Allocator("system", {}, None, f"unchanged: {theirs} is in your LD_PRELOAD")
     if wanted == "auto" and situation.grant.address_space_limited:
-        text = "kept memory would count against `ulimit -v`, so the allocator is not tuned; with room to spare, add --allocator glibc"
+        text = "under `ulimit -v` the allocator is not tuned; with room to spare, add --allocator glibc"
         notes.append(Note("address-space", text, True))
         return Allocator("system", {}, None, "unchanged: the address space is limited")
     if theirs and theirs != wanted:
-        notes.append(
-            Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True)
-        )
+        notes.append(Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True))
     if wanted != "jemalloc" and users_value(situation, "MALLOC_CONF"):
-        notes.append(
-            Note("inert", "MALLOC_CONF has no effect without jemalloc; add --allocator jemalloc", True)
-        )
+        notes.append(Note("inert", "MALLOC_CONF has no effect without jemalloc; add --allocator jemalloc", True))
     huge = settings.huge_pages and runtime.huge_pages != "never"
     if wanted in ("auto", "glibc"):
         if runtime.glibc is None:
@@ -70,18 +66,12 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
             return Allocator("system", {}, None, "unchanged: not glibc")
         env = _glibc(situation, runtime.glibc, huge, notes)
         reason = "tuned to keep freed tensors mapped, which saves page faults"
-        return Allocator(
-            "glibc", env, None, reason, not any(_is_theirs(situation, knob) for knob in _GLIBC_VARIABLES)
-        )
+        return Allocator("glibc", env, None, reason, not any(_is_theirs(situation, knob) for knob in _GLIBC_VARIABLES))
     if wanted != theirs and wanted not in runtime.libraries:
         raise missing_library("--allocator", wanted, runtime)
     if wanted == "jemalloc":
-        ours = ",".join(
-            f"{key}:{value}" for key, value in {**_JEMALLOC, **(_JEMALLOC_HUGE if huge else {})}.items()
-        )
-        env = {
-            "MALLOC_CONF": ",".join(filter(None, [ours, users_value(situation, "MALLOC_CONF")]))
-        }  # the last wins
+        ours = ",".join(f"{key}:{value}" for key, value in {**_JEMALLOC, **(_JEMALLOC_HUGE if huge else {})}.items())
+        env = {"MALLOC_CONF": ",".join(filter(None, [ours, users_value(situation, "MALLOC_CONF")]))}  # the last wins
     else:
         preset = _TCMALLOC if wanted == "tcmalloc" else {**_MIMALLOC, **(_MIMALLOC_HUGE if huge else {})}
         env = {name: value for name, value in preset.items() if name not in situation.environ}
@@ -99,14 +89,10 @@ def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: li
     if huge and version >= (2, 35):
         knobs["hugetlb"] = 1
     elif huge and situation.runtime.huge_pages == "madvise":
-        notes.append(
-            Note("old-glibc", "glibc before 2.35 cannot ask for huge pages; --allocator jemalloc can")
-        )
+        notes.append(Note("old-glibc", "glibc before 2.35 cannot ask for huge pages; --allocator jemalloc can"))
     set_by_user = {knob for knob in (*knobs, "mmap_threshold") if _is_theirs(situation, knob)}
     if set_by_user:
-        notes.append(
-            Note("conflict", f"your own malloc settings win over ours: {', '.join(sorted(set_by_user))}")
-        )
+        notes.append(Note("conflict", f"your own malloc settings win over ours: {', '.join(sorted(set_by_user))}"))
     if "mmap_threshold" in set_by_user:
         set_by_user.add("mmap_max")  # which would make their threshold meaningless
     knobs = {knob: value for knob, value in knobs.items() if knob not in set_by_user}

@@ -69,19 +69,14 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 },
             }
             if allocator.name != "system":
-                limits = [
-                    (size if path else size // len(shares), path)
-                    for size, path in situation.grant.memory_limits
-                ]
+                limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
                 hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
         if mode == "ddp":
             hooks["world"] = {"solo": settings.allow_solo_ranks}
         binds = memory.policy != "default" or set(share.cpus) != situation.grant.cpus
         numactl = situation.runtime.numactl if settings.numactl and binds else None
         prefix = numactl_prefix(numactl, share, memory) if numactl else ()
-        rank, local_rank = (
-            (situation.outer.rank, situation.outer.local_rank) if situation.outer else (index, index)
-        )
+        rank, local_rank = (situation.outer.rank, situation.outer.local_rank) if situation.outer else (index, index)
         unset = (*binding.unset, *(["LD_PRELOAD"] if env.get("LD_PRELOAD") == "" else []))
         env = {name: value for name, value in env.items() if name not in unset}
         ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *command), hooks))
@@ -90,9 +85,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         notes.append(Note("not-linux", text, True))
     notes += situation.batch.notes if situation.batch else ()
     size = situation.outer.world_size if situation.outer else len(ranks) if mode == "ddp" else 1
-    return Plan(
-        _kept(ranks, settings, mode), size, mode, openmp.family, allocator.name, reasons, tuple(notes)
-    )
+    return Plan(_kept(ranks, settings, mode), size, mode, openmp.family, allocator.name, reasons, tuple(notes))
 
 
 def _mode(situation: Situation, settings: Settings) -> str:
@@ -127,9 +120,7 @@ def _identity(situation: Situation, settings: Settings, mode: str, index: int, c
     return {**env, **rank_variables(world, index, count, settings)}
 
 
-def _preload(
-    situation: Situation, settings: Settings, allocator: Allocator, openmp: OpenMP
-) -> dict[str, str]:
+def _preload(situation: Situation, settings: Settings, allocator: Allocator, openmp: OpenMP) -> dict[str, str]:
     """The user's libraries stay first, except an allocator or runtime that a flag replaces."""
     theirs = preloaded(situation)
     rival = preloaded_allocator(situation) if allocator.name != "system" else None
@@ -148,7 +139,5 @@ def _temp_dir(situation: Situation, notes: list[Note]) -> dict[str, str]:
     if unfit is None:
         return {}
     outcome = f"using {local}" if local else "no local one was found, so set TMPDIR"
-    notes.append(
-        Note("temp-dir", f"the temp dir {unfit} is on the network or too long for sockets; {outcome}", True)
-    )
+    notes.append(Note("temp-dir", f"the temp dir {unfit} is on the network or too long for sockets; {outcome}", True))
     return {"TMPDIR": local} if local else {}

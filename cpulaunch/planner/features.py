@@ -11,9 +11,7 @@ IPEX_TORCH = "2.8"
 MAX_AUTO_WORKERS = 16
 
 
-def plan_features(
-    settings: Settings, situation: Situation, share: Share
-) -> tuple[dict[str, object], list[Note]]:
+def plan_features(settings: Settings, situation: Situation, share: Share) -> tuple[dict[str, object], list[Note]]:
     """Each hook feature's config by its name, and notes on them."""
     features: dict[str, object] = {}
     notes: list[Note] = []

@@ -24,7 +24,5 @@ def install_hint(name: str) -> str:
 
 def missing_library(flag: str, name: str, runtime: Runtime) -> UserError:
     if name in runtime.broken:
-        return UserError(
-            f"{flag} {name}: {runtime.broken[name]} does not load here; use {flag} auto, or reinstall it"
-        )
+        return UserError(f"{flag} {name}: {runtime.broken[name]} does not load here; use {flag} auto, or reinstall it")
     return UserError(f"{flag} {name}: it is not installed; use {flag} auto, or {install_hint(name)}")

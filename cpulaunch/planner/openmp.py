@@ -40,9 +40,7 @@ def choose_openmp(situation: Situation, wanted: str, notes: list[Note]) -> OpenM
     if wanted in ("auto", theirs or own) or situation.machine.system != "linux":
         return OpenMP(theirs or own, None, "it is in your LD_PRELOAD" if theirs else "torch brings it")
     if theirs:
-        notes.append(
-            Note("conflict", f"--omp {wanted} wins over the {NAMES[theirs]} in your LD_PRELOAD", True)
-        )
+        notes.append(Note("conflict", f"--omp {wanted} wins over the {NAMES[theirs]} in your LD_PRELOAD", True))
     if wanted == own:
         return OpenMP(own, None, "as asked")
     if wanted not in situation.runtime.libraries:
@@ -50,9 +48,7 @@ def choose_openmp(situation: Situation, wanted: str, notes: list[Note]) -> OpenM
     return OpenMP(wanted, situation.runtime.libraries[wanted], "preloaded, as asked")
 
 
-def plan_binding(
-    situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]
-) -> Binding:
+def plan_binding(situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]) -> Binding:
     theirs = {name: value for name in BINDING_VARIABLES if (value := users_value(situation, name))}
     if situation.machine.system != "linux":
         return Binding(share, {}, (), "this system cannot pin threads")
@@ -82,14 +78,10 @@ def _raw(value: str, family: str) -> dict[str, str]:
         return {"OMP_PROC_BIND": value, "OMP_PLACES": "cores"}
     if value[0].isdigit():
         name = "GOMP_CPU_AFFINITY"
-    elif value[0] == "{" or value.lower().startswith(
-        ("cores", "threads", "sockets", "ll_caches", "numa_domains")
-    ):
+    elif value[0] == "{" or value.lower().startswith(("cores", "threads", "sockets", "ll_caches", "numa_domains")):
         name = "OMP_PLACES"
     elif family == "gnu":
-        raise UserError(
-            f"--affinity {shown(value)} is a KMP_AFFINITY value, which GNU OpenMP ignores; add --omp intel"
-        )
+        raise UserError(f"--affinity {shown(value)} is a KMP_AFFINITY value, which GNU OpenMP ignores; add --omp intel")
     else:
         name = "KMP_AFFINITY"
     try:
@@ -104,9 +96,7 @@ def _raw(value: str, family: str) -> dict[str, str]:
 def _our_binding(family: str, share: Share, preset: str) -> Binding:
     if not share.pinned:
         why = (
-            "as asked"
-            if preset == "none"
-            else "the threads do not match the cores, and jobs would pile onto the first"
+            "as asked" if preset == "none" else "the threads do not match the cores, and jobs would pile onto the first"
         )
         return Binding(share, {}, (), f"not pinned: {why}", automatic=True)
     places: list[Place] = [(cpu,) for cpu in share.compute_cpus]
@@ -122,9 +112,7 @@ def _our_binding(family: str, share: Share, preset: str) -> Binding:
     return Binding(share, env, (), reason, automatic=preset == "auto")
 
 
-def _inside(
-    theirs: dict[str, str], share: Share, notes: list[Note]
-) -> tuple[dict[str, str], dict[str, list[Place]]]:
+def _inside(theirs: dict[str, str], share: Share, notes: list[Note]) -> tuple[dict[str, str], dict[str, list[Place]]]:
     """The variables with their CPU lists cut to the share, since OpenMP would leave the mask; and those lists."""
     env, lists = {}, {}
     for name, value in theirs.items():
@@ -139,9 +127,7 @@ def _inside(
         elif kept:
             env[name] = write_places(name, kept, value)
             inside = cpulist.render(cpu for place in kept for cpu in place)
-            notes.append(
-                Note("cut", f"{name} names CPUs outside this rank's share, and is cut to {inside}", True)
-            )
+            notes.append(Note("cut", f"{name} names CPUs outside this rank's share, and is cut to {inside}", True))
         else:
             notes.append(Note("cut", f"{name} names none of this rank's CPUs, and is dropped", True))
         if kept:
@@ -166,9 +152,7 @@ def _their_binding(theirs: dict[str, str], family: str, share: Share, notes: lis
             notes.append(Note("conflict", text, True))
             return Binding(floating, env, (), "your OMP_PROC_BIND")
         places = write_places("OMP_PLACES", [(cpu,) for cpu in share.compute_cpus])
-        return Binding(
-            share, {**env, "OMP_PLACES": places}, (), "your OMP_PROC_BIND, over one place for each core"
-        )
+        return Binding(share, {**env, "OMP_PLACES": places}, (), "your OMP_PROC_BIND, over one place for each core")
     winner = listing[0]
     losers = [
         *listing[1:],
@@ -184,9 +168,7 @@ def _their_binding(theirs: dict[str, str], family: str, share: Share, notes: lis
     if len(compute) < share.threads:
         return Binding(floating._replace(loader_cpus=share.cpus), env, (), f"your {winner}")
     loader = tuple(sorted(set(share.loader_cpus) - set(compute))) or share.cpus
-    return Binding(
-        share._replace(compute_cpus=compute, loader_cpus=loader, pinned=True), env, (), f"your {winner}"
-    )
+    return Binding(share._replace(compute_cpus=compute, loader_cpus=loader, pinned=True), env, (), f"your {winner}")
 
 
 def plan_spin(situation: Situation, spin: int | str, family: str, notes: list[Note]) -> dict[str, str]:
@@ -206,7 +188,5 @@ def plan_spin(situation: Situation, spin: int | str, family: str, notes: list[No
 
 def spin_adapts(situation: Situation, spin: int | str, family: str) -> bool:
     """Whether the hook may stop the spinning on crowded CPUs. The other runtimes yield by themselves."""
-    chosen = spin != "auto" or any(
-        users_value(situation, name) for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
-    )
+    chosen = spin != "auto" or any(users_value(situation, name) for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"))
     return family == "gnu" and not chosen

@@ -55,9 +55,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
     if len(split.group_by(working, "socket")) > 1 and len(groups) == 1 and not outer and shares[0].pinned:
         advice = "often faster: --ddp (a rank per socket) or --sockets 0; `cpulaunch tune` finds out"
         notes.append(Note("several-sockets", f"one process spans several sockets; {advice}", warning=True))
-    return Placement(
-        shares, {"ranks": why, "threads": thread_reason, "loader": _loader_reason(shares[0], settings)}
-    )
+    return Placement(shares, {"ranks": why, "threads": thread_reason, "loader": _loader_reason(shares[0], settings)})
 
 
 def _working_cores(cores: list[Core], settings: Settings, notes: list[Note]) -> list[Core]:
@@ -140,9 +138,7 @@ def _cap(situation: Situation, ranks: int) -> _Cap | None:
     return min((cap._replace(threads=max(cap.threads, 1)) for cap in caps), default=None)
 
 
-def _threads(
-    width: int, asked: int | None, cap: _Cap | None, settings: Settings, notes: list[Note]
-) -> tuple[int, str]:
+def _threads(width: int, asked: int | None, cap: _Cap | None, settings: Settings, notes: list[Note]) -> tuple[int, str]:
     room = min(width, cap.threads) if cap else width
     if asked is None:
         if cap and room < width:
@@ -151,9 +147,7 @@ def _threads(
     source = "--threads" if settings.threads else "your thread variables"
     if asked > room:
         limit = cap.reason if cap and room < width else f"a rank has room for {room}"
-        note = Note(
-            "oversubscribed", f"{asked} threads from {source}, but {limit}; {room} would be faster", True
-        )
+        note = Note("oversubscribed", f"{asked} threads from {source}, but {limit}; {room} would be faster", True)
         if note not in notes:
             notes.append(note)
     return asked, f"set by {source}"

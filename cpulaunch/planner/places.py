@@ -70,8 +70,7 @@ def write_places(name: str, places: Sequence[Place], value: str = "") -> str:
         return cpulist.render_ordered(place[0] for place in places)
     bare = name == "KMP_AFFINITY"
     text = ",".join(
-        str(place[0]) if bare and len(place) == 1 else "{" + ",".join(map(str, place)) + "}"
-        for place in places
+        str(place[0]) if bare and len(place) == 1 else "{" + ",".join(map(str, place)) + "}" for place in places
     )
     if not bare:
         return text

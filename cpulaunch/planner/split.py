@@ -50,7 +50,9 @@ def per_domain(cores: list[Core], domain: str, drop_small: bool, notes: list[Not
 def by_count(cores: list[Core], count: int, notes: list[Note]) -> list[list[Core]]:
     """`count` groups, which keep within sockets and nodes unless that would cost them a quarter of their cores."""
     if count > len(cores):
-        text = f"{count} ranks share {counted(len(cores), 'core')}, so each gets one thread; fewer ranks would be faster"
+        text = (
+            f"{count} ranks share {counted(len(cores), 'core')}, so each gets one thread; fewer ranks would be faster"
+        )
         notes.append(Note("ranks-share-cores", text, warning=True))
         return [cores] * count
     return _aligned(cores, count, ("socket", "numa", "l3"))
@@ -76,11 +78,7 @@ def by_size(cores: list[Core], size: int, count: int | None) -> list[list[Core]]
             f"{counted(count or 1, 'rank')} of {counted(size, 'core')} do not fit in {counted(len(cores), 'core')}; "
             "lower --cores-per-rank or the number of ranks"
         )
-    within = [
-        group[start : start + size]
-        for group in group_by(cores, "numa")
-        for start in range(0, len(group), size)
-    ]
+    within = [group[start : start + size] for group in group_by(cores, "numa") for start in range(0, len(group), size)]
     within = [group for group in within if len(group) == size]
     across = [cores[index * size : (index + 1) * size] for index in range(fitting)]
     return (within if len(within) >= (count or fitting) else across)[:count]

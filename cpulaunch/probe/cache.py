@@ -18,9 +18,7 @@ def _stamp(path: str) -> str:
     return f"{path}:{found.st_mtime_ns}:{found.st_size}"
 
 
-def remembered(
-    environ: Mapping[str, str], question: str, files: Sequence[str], ask: Callable[[], Any]
-) -> Any:
+def remembered(environ: Mapping[str, str], question: str, files: Sequence[str], ask: Callable[[], Any]) -> Any:
     """The JSON value of `ask()`. None is never kept. A cache that cannot be used only costs time."""
     # A home is shared by a cluster's nodes, whose kernels and page sizes may differ.
     kernel = os.uname()[2:] if hasattr(os, "uname") else ()

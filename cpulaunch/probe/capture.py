@@ -62,9 +62,7 @@ def write_capture(source: Root, path: str) -> None:
                 entry.size = len(data)
                 archive.addfile(entry, io.BytesIO(data))
     except OSError as error:
-        raise UserError(
-            f"cannot write the capture {shown(path, 200)}: {error.strerror}; choose another path"
-        ) from None
+        raise UserError(f"cannot write the capture {shown(path, 200)}: {error.strerror}; choose another path") from None
 
 
 class ArchiveRoot(Root):
@@ -78,13 +76,9 @@ class ArchiveRoot(Root):
             self._load(path)
             version = json.loads(self._files.get(_MANIFEST, "{}")).get("format", FORMAT)
         except (OSError, tarfile.TarError, EOFError, ValueError, AttributeError):
-            raise UserError(
-                f"{shown(path, 200)} is not a capture; make one with `cpulaunch topo --capture`"
-            ) from None
+            raise UserError(f"{shown(path, 200)} is not a capture; make one with `cpulaunch topo --capture`") from None
         if version != FORMAT:
-            raise UserError(
-                f"{shown(path, 200)} has capture format {version}, not {FORMAT}; upgrade cpulaunch"
-            )
+            raise UserError(f"{shown(path, 200)} has capture format {version}, not {FORMAT}; upgrade cpulaunch")
 
     def _load(self, path: str) -> None:
         size = 0
@@ -92,17 +86,13 @@ class ArchiveRoot(Root):
             for count, entry in enumerate(archive):
                 size += entry.size
                 if count > _MAX_FILES or size > _MAX_BYTES:
-                    raise UserError(
-                        f"{shown(path, 200)} unpacks to over 256 MiB or 500,000 files; it is no capture"
-                    )
+                    raise UserError(f"{shown(path, 200)} unpacks to over 256 MiB or 500,000 files; it is no capture")
                 parts = [part for part in entry.name.split("/") if part not in ("", ".")]
                 parts = parts if parts[:1] in (["sys"], ["proc"]) else parts[1:]
                 for depth, part in enumerate(parts):
                     self._folders.setdefault("/" + "/".join(parts[:depth]), set()).add(part)
                 if entry.isfile() and (file := archive.extractfile(entry)):
-                    self._files["/" + "/".join(parts)] = (
-                        file.read().decode(errors="replace").strip("\0 \t\r\n")
-                    )
+                    self._files["/" + "/".join(parts)] = file.read().decode(errors="replace").strip("\0 \t\r\n")
 
     def text(self, path: str, limit: int = _MAX_BYTES) -> str | None:
         return self._files.get(path)

@@ -68,11 +68,7 @@ class Cgroups:
 
     def oom_kills(self) -> int | None:
         """How many processes the kernel has killed for memory, in this cgroup if it counts them."""
-        own = [
-            f"{folder}/memory.{name}"
-            for folder in self.folders("memory")[:1]
-            for name in ("events", "oom_control")
-        ]
+        own = [f"{folder}/memory.{name}" for folder in self.folders("memory")[:1] for name in ("events", "oom_control")]
         for path in [*own, "/proc/vmstat"]:
             for line in (self._root.text(path) or "").splitlines():
                 if line.startswith("oom_kill "):

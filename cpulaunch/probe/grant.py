@@ -37,9 +37,7 @@ def read_grant(root: Root, machine: Machine, mask: frozenset[int] | None = None)
     cpus = _narrowed(machine.cpus, mask) if mask else _narrowed(cpuset, _allowed(status, "Cpus"))
     with_memory = frozenset(node.id for node in machine.nodes if node.has_memory)
     quota = cgroups.cpu_quota()
-    first_mapping = (
-        (root.text("/proc/self/numa_maps", limit=128) or "").split() if len(machine.nodes) > 1 else []
-    )
+    first_mapping = (root.text("/proc/self/numa_maps", limit=128) or "").split() if len(machine.nodes) > 1 else []
     limits = root.text("/proc/self/limits") or ""
     # The kernel ignores this one, but schedulers without cgroups set it to the limit that they poll for.
     resident = _soft_limit(limits, "resident set")
@@ -48,9 +46,7 @@ def read_grant(root: Root, machine: Machine, mask: frozenset[int] | None = None)
         cpuset=cpuset | cpus,
         memory_nodes=_narrowed(_narrowed(with_memory, cgroups.cpuset("mems")), _allowed(status, "Mems")),
         cpu_quota=quota[0] if quota else None,
-        memory_limits=tuple(
-            sorted([*cgroups.memory_limits(), *([MemoryLimit(resident, "")] if resident else [])])
-        ),
+        memory_limits=tuple(sorted([*cgroups.memory_limits(), *([MemoryLimit(resident, "")] if resident else [])])),
         address_space_limited=any(_soft_limit(limits, name) for name in ("address space", "data size")),
         memory_policy=first_mapping[1] if first_mapping[1:] else "default",
     )

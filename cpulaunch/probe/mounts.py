@@ -28,9 +28,7 @@ def read_mounts(root: Root) -> list[Mount]:
             mounts.append(Mount(_unescape(before[4]), after[0], options, _unescape(before[3])))
     if not mounts:
         rows = (line.split() for line in (root.text("/proc/mounts") or "").splitlines())
-        mounts = [
-            Mount(_unescape(row[1]), row[2], frozenset(row[3].split(",")), "/") for row in rows if row[3:]
-        ]
+        mounts = [Mount(_unescape(row[1]), row[2], frozenset(row[3].split(",")), "/") for row in rows if row[3:]]
     return mounts
 
 

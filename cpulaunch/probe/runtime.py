@@ -93,9 +93,7 @@ def _loads(library: str, python: str, environ: Mapping[str, str]) -> bool:
     preload = ":".join(filter(None, [environ.get("LD_PRELOAD"), library]))
 
     def ask() -> bool | None:
-        check = (
-            "import os, sys; sys.exit(os.path.realpath(sys.argv[1]) not in open('/proc/self/maps').read())"
-        )
+        check = "import os, sys; sys.exit(os.path.realpath(sys.argv[1]) not in open('/proc/self/maps').read())"
         done = _output([python, "-S", "-c", check, library], {**environ, "LD_PRELOAD": preload})
         return True if done else None  # a failure may pass, so it is tried again next time
 

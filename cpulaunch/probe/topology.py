@@ -52,9 +52,7 @@ def _same(value_of: dict[int, int], cpu: int) -> frozenset[int]:
     return frozenset(other for other, value in value_of.items() if value == value_of[cpu])
 
 
-def _partition(
-    cpus: frozenset[int], related: Callable[[int], frozenset[int] | None]
-) -> list[tuple[int, ...]]:
+def _partition(cpus: frozenset[int], related: Callable[[int], frozenset[int] | None]) -> list[tuple[int, ...]]:
     """Disjoint groups, whatever the firmware claims. Asks only once for each group, which keeps it fast."""
     left, groups = set(cpus), []
     for cpu in sorted(cpus):
@@ -65,9 +63,7 @@ def _partition(
     return groups
 
 
-def _sockets(
-    root: Root, cpus: frozenset[int], package_of: Callable[[int], frozenset[int] | None]
-) -> dict[int, int]:
+def _sockets(root: Root, cpus: frozenset[int], package_of: Callable[[int], frozenset[int] | None]) -> dict[int, int]:
     """Numbers the sockets from 0, since package ids may be sparse (Arm, POWER) or all -1."""
     packages: dict[tuple[int, int], list[int]] = {}
     for group in _partition(cpus, package_of):
@@ -103,7 +99,5 @@ def _read_nodes(root: Root, online: frozenset[int]) -> tuple[NumaNode, ...]:
         else:
             has_memory = root.fields(f"{folder}/meminfo").get(f"Node {node} MemTotal") != "0 kB"
         steps = [int(word) for word in (root.text(f"{folder}/distance") or "").split() if word.isdecimal()]
-        nodes.append(
-            NumaNode(node, cpus & online, has_memory, dict(zip(ids, steps)) if len(steps) == len(ids) else {})
-        )
+        nodes.append(NumaNode(node, cpus & online, has_memory, dict(zip(ids, steps)) if len(steps) == len(ids) else {}))
     return tuple(nodes)

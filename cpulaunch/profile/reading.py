@@ -70,10 +70,7 @@ def _setting(name: str, value: Any) -> Any:
     if not option.repeats:
         return option.parse(_text(value))
     if isinstance(value, dict):  # A variable's 1 or true is meant as it is written.
-        value = [
-            f"{key}={str(item).lower() if isinstance(item, bool) else _text(item)}"
-            for key, item in value.items()
-        ]
+        value = [f"{key}={str(item).lower() if isinstance(item, bool) else _text(item)}" for key, item in value.items()]
     return tuple(option.parse(_text(item)) for item in (value if isinstance(value, list) else [value]))
 
 

@@ -54,9 +54,7 @@ def distrust(path: str) -> str | None:
     status = os.stat(path)
     if status.st_uid != os.geteuid():
         return "belongs to another user; read it, and copy it to make it yours"
-    if status.st_mode & stat.S_IWOTH or (
-        status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
-    ):
+    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)):
         return "may be changed by others; chmod go-w it"
     return None
 
@@ -86,9 +84,7 @@ def select_entry(path: str, target: Target, machine: str, named: bool) -> Entry 
     if entry is None:
         return None
     risky = [
-        name
-        for name, value in entry.settings.items()
-        if name not in HARMLESS and value not in BUILT_IN.get(name, ())
+        name for name, value in entry.settings.items() if name not in HARMLESS and value not in BUILT_IN.get(name, ())
     ]
     reason = distrust(path) if risky else None
     if reason is None:

@@ -103,12 +103,8 @@ def save_entry(
     try:
         with _locked(path):
             text = read_text(path, "profile", MAX_BYTES) if os.path.exists(path) else ""
-            updated = with_entry(
-                text if text.strip() else NEW_FILE, path, script, args, machine, settings, note
-            )
+            updated = with_entry(text if text.strip() else NEW_FILE, path, script, args, machine, settings, note)
             parse_entries(updated, path)  # Never leave a file that would stop the next launch.
             write_atomically(path, updated)
     except OSError as error:
-        raise UserError(
-            f"cannot write {path}: {error.strerror}; choose another place with --profile"
-        ) from None
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another place with --profile") from None

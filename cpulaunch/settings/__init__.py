@@ -35,9 +35,7 @@ OPTIONS: dict[str, Option] = {
 
 
 def to_flags(values: Mapping[str, Any]) -> list[str]:
-    return [
-        flag for name, value in values.items() if value is not None for flag in OPTIONS[name].flags(value)
-    ]
+    return [flag for name, value in values.items() if value is not None for flag in OPTIONS[name].flags(value)]
 
 
 def from_variables(environ: Mapping[str, str]) -> dict[str, Any]:

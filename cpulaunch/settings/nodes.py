@@ -83,9 +83,7 @@ class Nodes:
     hostfile: str | None = option(None, text, "Start the job on these hosts over ssh.", "FILE")
     ssh: str = option("ssh", text, "The ssh command for --hostfile, with its options.", "COMMAND")
     join_timeout: float = option(600.0, _patience, "Wait for all nodes this long. Default: 10m.", "TIME")
-    node_timeout: float = option(
-        60.0, _patience, "A node silent for this long is lost. Default: 60s.", "TIME"
-    )
+    node_timeout: float = option(60.0, _patience, "A node silent for this long is lost. Default: 60s.", "TIME")
     scheduler: str = option(
         "auto", choice("auto", "none", *SCHEDULERS), "Whose batch job this is, or none to ignore it.", "NAME"
     )

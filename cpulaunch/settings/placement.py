@@ -22,9 +22,7 @@ def _raw_affinity(value: str) -> str:
 @dataclass(frozen=True)
 class Placement:
     sockets: tuple[int, ...] | None = option(None, id_list, "Use only these sockets.", "LIST")
-    numa_nodes: tuple[int, ...] | None = option(
-        None, id_list, "Use only the CPUs of these NUMA nodes.", "LIST"
-    )
+    numa_nodes: tuple[int, ...] | None = option(None, id_list, "Use only the CPUs of these NUMA nodes.", "LIST")
     cpus: tuple[int, ...] | None = option(None, id_list, "Use only these CPUs, like 0-13,28-41.", "LIST")
     threads: int | None = option(
         None, number(1, MAX_ID), "Compute threads per rank. Default: one per physical core.", "N"
@@ -67,9 +65,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class General:
-    python: str | None = option(
-        None, text, "The Python that runs the script. Default: the active one.", "PATH"
-    )
+    python: str | None = option(None, text, "The Python that runs the script. Default: the active one.", "PATH")
     env: tuple[tuple[str, str], ...] = option(
         (),
         assignment,

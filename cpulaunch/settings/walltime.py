@@ -25,14 +25,10 @@ def walltime(value: str) -> int:
     for pattern in (_CLOCK, _DAYS_AND_HOURS, _UNITS):
         found = re.fullmatch(pattern, written, re.ASCII)
         if found:
-            seconds = round(
-                sum(float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1)))
-            )
+            seconds = round(sum(float(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1))))
             if 1 <= seconds <= YEAR:
                 return seconds
-    raise ValueError(
-        f"{shown(value)} is not a time from a second to a year; use one like 24:00:00, 2-00:00:00 or 36h"
-    )
+    raise ValueError(f"{shown(value)} is not a time from a second to a year; use one like 24:00:00, 2-00:00:00 or 36h")
 
 
 def clock(seconds: float) -> str:

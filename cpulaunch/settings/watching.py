@@ -29,7 +29,5 @@ class Watching:
     watch: bool = option(False, switch, "Show what the job does with its cores, and end with a verdict.")
     report: str | None = option(None, report_path, "Write what was watched to a .json or .html file.", "FILE")
     watch_interval: float = option(1.0, period, "Time between looks at the job. Default: 1s.", "TIME")
-    watch_log_every: float = option(
-        60.0, period, "Time between lines without a terminal. Default: 1m.", "TIME"
-    )
+    watch_log_every: float = option(60.0, period, "Time between lines without a terminal. Default: 1m.", "TIME")
     force_threads: bool = option(False, switch, "Ignore torch.set_num_threads in the script.")

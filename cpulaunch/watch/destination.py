@@ -15,9 +15,7 @@ def checked_report_path(name: str, tag: str = "") -> Path:
     path = Path(os.path.realpath(path.with_name(path.stem + tag + path.suffix)))
     try:
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
-            raise UserError(
-                f"--report: cannot write in {shown(str(path.parent), 200)}; create it, or name another"
-            )
+            raise UserError(f"--report: cannot write in {shown(str(path.parent), 200)}; create it, or name another")
         if path.exists() and not (path.is_file() and _is_report_or_empty(path)):
             raise UserError(f"--report: {shown(name, 200)} exists and is not a report; choose another name")
     except OSError as error:

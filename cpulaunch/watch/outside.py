@@ -12,9 +12,7 @@ from cpulaunch.watch.destination import checked_report_path
 from cpulaunch.watch.scenes import found_scene
 
 
-def watch_process(
-    pid: int, seconds: float | None, report: str | None, interval: float, log_every: float
-) -> None:
+def watch_process(pid: int, seconds: float | None, report: str | None, interval: float, log_every: float) -> None:
     """Until the process ends, `seconds` have passed, or Ctrl-C."""
     if not procfs.available():
         raise UserError("watch needs Linux's /proc; run it on the Linux machine that runs the job")
@@ -22,9 +20,7 @@ def watch_process(
 
     birth = procfs.birth(pid)
     if birth is None:
-        raise UserError(
-            f"no process {pid} runs on {os.uname().nodename}; find it with `pgrep -af python` on its node"
-        )
+        raise UserError(f"no process {pid} runs on {os.uname().nodename}; find it with `pgrep -af python` on its node")
     path = checked_report_path(report) if report else None
     process = procfs.process_of(pid)
     session = Session(

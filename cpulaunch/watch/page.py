@@ -77,9 +77,7 @@ def _over_time(report: Json, names: Sequence[str], rank: int | None = None) -> l
     bars = []
     for frame in report["timeline"]:
         uses = [use for use in frame["ranks"] if rank in (None, use["rank"])]
-        bars.append(
-            _Bar(frame["start"], frame["seconds"], [sum(use[name] for use in uses) for name in names])
-        )
+        bars.append(_Bar(frame["start"], frame["seconds"], [sum(use[name] for use in uses) for name in names]))
     return bars
 
 
@@ -100,12 +98,8 @@ def _job_charts(report: Json) -> str:
     disk = _over_time(report, ("disk_bytes_per_s",))
     charts = (
         _chart("CPUs in use by the job", ("training", "loader workers"), in_use, "{:.3g}".format, when),
-        _chart(
-            "Threads queueing for a CPU", (), _over_time(report, ("queued_threads",)), "{:.3g}".format, when
-        ),
-        _chart(
-            "Page faults per second", (), _over_time(report, ("page_faults_per_s",)), "{:,.0f}".format, when
-        ),
+        _chart("Threads queueing for a CPU", (), _over_time(report, ("queued_threads",)), "{:.3g}".format, when),
+        _chart("Page faults per second", (), _over_time(report, ("page_faults_per_s",)), "{:,.0f}".format, when),
         _chart("Read from storage per second", (), disk, size, when) if _peak(disk) >= 2**20 else "",
         _chart("Quota periods throttled", (), throttled, percent, when),
     )
@@ -146,9 +140,7 @@ def _chart(
         shapes.append(_label(_LEFT - 8, y + 4, value_label(peak * share) if share else "0", "end"))
     for bar in bars:
         across, y = _across(bar.start, bar.length, end), float(_TOP + _PLOT_HEIGHT)
-        shapes.append(
-            f"<g><title>{position_label(bar.start)}: {' + '.join(map(value_label, bar.parts))}</title>"
-        )
+        shapes.append(f"<g><title>{position_label(bar.start)}: {' + '.join(map(value_label, bar.parts))}</title>")
         for style, part in zip("ab", bar.parts):
             height = _PLOT_HEIGHT * part / peak
             y -= height
@@ -184,9 +176,7 @@ def _load_map(report: Json) -> str:
             for start, length, shade in runs
         ]
     hint = " by any program; full colour is 100%"
-    return _figure(
-        "Load of each CPU", hint, shapes, row_height * len(cpus), report["seconds"], _time_label(report)
-    )
+    return _figure("Load of each CPU", hint, shapes, row_height * len(cpus), report["seconds"], _time_label(report))
 
 
 def _across(start: float, length: float, end: float) -> str:
@@ -197,9 +187,7 @@ def _label(x: float, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _figure(
-    title: str, keys: str, shapes: list[str], height: int, end: float, label: Callable[[float], str]
-) -> str:
+def _figure(title: str, keys: str, shapes: list[str], height: int, end: float, label: Callable[[float], str]) -> str:
     step = _round_up(end / 8)
     places = (index * step for index in range(int(end / step) + 1))
     ticks = [_label(_LEFT + _PLOT_WIDTH * at / end, _TOP + height + 16, label(at), "middle") for at in places]
@@ -219,16 +207,11 @@ def _rank_table(ranks: list[Json]) -> str:
             str(rank["rank"]),
             f"{plan['threads']} on {cpulist.render(plan['compute_cpus'])}" if plan else "no plan",
             f"{len(working)} on {cpulist.render(working)}" if working else "none",
-            ", ".join(f"{states.count(s)} {name}" for s, name in WORKER_STATES.items() if s in states)
-            or "none",
+            ", ".join(f"{states.count(s)} {name}" for s, name in WORKER_STATES.items() if s in states) or "none",
             f"{size(rank['rss_bytes'])}, {size(rank['remote_bytes'])} remote",
         )
         rows.append("<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
-    head = "".join(
-        f"<th>{name}</th>" for name in ("Rank", "Threads planned", "Threads working", "Workers", "Memory")
-    )
+    head = "".join(f"<th>{name}</th>" for name in ("Rank", "Threads planned", "Threads working", "Workers", "Memory"))
     return (
-        f"<h2>Ranks <small>at the last look</small></h2><table><tr>{head}</tr>{''.join(rows)}</table>"
-        if rows
-        else ""
+        f"<h2>Ranks <small>at the last look</small></h2><table><tr>{head}</tr>{''.join(rows)}</table>" if rows else ""
     )

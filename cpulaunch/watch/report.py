@@ -68,8 +68,7 @@ def _rank(scene: Scene, view: RankView) -> Json:
             for t in view.threads
         ],
         "workers": [
-            {"pid": w.pid, "state": w.state, "cpu": w.cpu, "mask": cpulist.render(w.mask)}
-            for w in view.workers
+            {"pid": w.pid, "state": w.state, "cpu": w.cpu, "mask": cpulist.render(w.mask)} for w in view.workers
         ],
         "rss_bytes": view.rss_bytes,
         "remote_bytes": scene.remote_bytes(view),

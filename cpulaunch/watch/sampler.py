@@ -108,9 +108,7 @@ class Sampler:
             if trainer:
                 views[rank] = self._view(rank, len(ranks), trainer, members, frame.seconds)
                 use = _tally(trainer, members, views[rank], frame.seconds)
-                frame.ranks[rank] = (
-                    frame.ranks.get(rank, Tally()) + use + self._glanced.get(trainer.pid, Tally())
-                )
+                frame.ranks[rank] = frame.ranks.get(rank, Tally()) + use + self._glanced.get(trainer.pid, Tally())
         self._glanced = {view.pid: Tally() for view in views.values()}
         self._memory = {pid: entry for pid, entry in self._memory.items() if pid in self._glanced}
         self._add_machine_counts(frame)
@@ -157,9 +155,7 @@ class Sampler:
                 demand[gain.tid] = before + weight * (now - before)
         self._demand = demand
 
-    def _view(
-        self, rank: int, ranks: int, trainer: _Process, members: list[_Process], seconds: float
-    ) -> RankView:
+    def _view(self, rank: int, ranks: int, trainer: _Process, members: list[_Process], seconds: float) -> RankView:
         threads = (
             ThreadView(t.tid, t.name, t.cpu, t.mask, min(1.0, ratio(t.run, seconds)), self._demand[t.tid])
             for t in trainer.gains
@@ -205,9 +201,7 @@ class Sampler:
             then = before.get(cpu, now)
             frame.cpu_busy[cpu] = frame.seconds * ratio(now.busy - then.busy, now.total - then.total)
         earlier, self._throttling = self._throttling, self._read_throttling()
-        frame.quota_periods, frame.throttled_periods = (
-            max(0, a - b) for a, b in zip(self._throttling, earlier)
-        )
+        frame.quota_periods, frame.throttled_periods = (max(0, a - b) for a, b in zip(self._throttling, earlier))
 
     def _read_throttling(self) -> tuple[int, int]:
         path = self._scene.cpu_stat_path

@@ -13,9 +13,7 @@ from cpulaunch.watch.frames import RankView
 class Scene:
     command: str
     machine: Machine
-    shares: Mapping[int, Share] = field(
-        default_factory=dict
-    )  # by local rank; none for a job seen from outside
+    shares: Mapping[int, Share] = field(default_factory=dict)  # by local rank; none for a job seen from outside
     allocator: str = "system"
     cpu_quota: float | None = None
     cpu_stat_path: str | None = None  # of the cgroup that holds the quota

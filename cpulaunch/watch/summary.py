@@ -55,15 +55,11 @@ def log_line(history: History, frame: Frame, verdict: Verdict) -> str:
 
 def headline(history: History, verdict: Verdict) -> str:
     if verdict.judged:
-        return (
-            f"{counted(len(verdict.findings), 'problem')} found" if verdict.findings else "no problem found"
-        )
+        return f"{counted(len(verdict.findings), 'problem')} found" if verdict.findings else "no problem found"
     if history.steps or history.scene.from_outside:
         steps = f" and {MIN_STEPS} steps" if history.steps else ""
         return f"too short to judge; that takes {MIN_SECONDS:g} s{steps} of steady work"
-    return (
-        f"too short to judge; no training step was seen, and the first {START_SECONDS:g} s count as start-up"
-    )
+    return f"too short to judge; no training step was seen, and the first {START_SECONDS:g} s count as start-up"
 
 
 def titled(finding: Finding, history: History) -> str:

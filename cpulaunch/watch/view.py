@@ -48,9 +48,7 @@ def panel(history: History, verdict: Verdict, columns: int, room: int) -> list[T
 
 def ansi_lines(lines: Sequence[Text], columns: int) -> list[str]:
     output = io.StringIO()
-    console = Console(
-        file=output, force_terminal=True, color_system="standard", width=columns, height=len(lines)
-    )
+    console = Console(file=output, force_terminal=True, color_system="standard", width=columns, height=len(lines))
     console.print(Text("\n").join(lines), no_wrap=True, overflow="ellipsis")
     return output.getvalue().splitlines()
 
@@ -124,9 +122,7 @@ def _rank(scene: Scene, view: RankView, lately: Frame, columns: int, spark_rows:
 
 
 def _rank_in_brief(scene: Scene, view: RankView, lately: Frame) -> Text:
-    line = _row(
-        f"rank {view.rank}", f"{counted(len(view.active_threads), 'thread')} ", _worker_marks(view), " "
-    )
+    line = _row(f"rank {view.rank}", f"{counted(len(view.active_threads), 'thread')} ", _worker_marks(view), " ")
     if scene.strays(view):
         line.append("off the plan ", "red")
     if view.loop and view.loop.recent:
@@ -195,9 +191,7 @@ def _quota(scene: Scene, frame: Frame) -> list[Text]:
     if not scene.cpu_quota:
         return []
     state = (f"throttled in {percent(frame.throttled_share)} of periods", "red")
-    return [
-        _row("quota", f"{scene.cpu_quota:g} CPUs · ", state if frame.throttled_periods else "not throttled")
-    ]
+    return [_row("quota", f"{scene.cpu_quota:g} CPUs · ", state if frame.throttled_periods else "not throttled")]
 
 
 def _findings(history: History, verdict: Verdict) -> list[Text]:

@@ -6,9 +6,7 @@ STEPS = 900
 
 
 def run(options: Options) -> None:
-    print(
-        f"\nPeak RSS in MB after each third of {STEPS} steps\n\n| | | first | second | last |\n|---|---|---|---|---|"
-    )
+    print(f"\nPeak RSS in MB after each third of {STEPS} steps\n\n| | | first | second | last |\n|---|---|---|---|---|")
     for kind in ("text", "images"):
         for name, launcher in (("python", PYTHON), ("cpulaunch", CPULAUNCH)):
             peaks = run_once([*launcher, str(WORKLOADS / "varying_shapes.py"), kind, str(STEPS)])

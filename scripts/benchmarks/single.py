@@ -12,13 +12,9 @@ def run(options: Options) -> None:
     for name in sorted({"jemalloc", "tcmalloc", "mimalloc"} & set(installed_libraries())):
         variants[name] = Variant((*launcher, "--allocator", name))
     variants = {
-        name: variant
-        for name, variant in variants.items()
-        if name.lstrip("-") in (options.only or [name.lstrip("-")])
+        name: variant for name, variant in variants.items() if name.lstrip("-") in (options.only or [name.lstrip("-")])
     }
-    results = interleave(
-        "single", {"python": Variant(PYTHON), "run_cpu": run_cpu(options.folder), **variants}, options
-    )
+    results = interleave("single", {"python": Variant(PYTHON), "run_cpu": run_cpu(options.folder), **variants}, options)
     print_ratios("Throughput, as a ratio to plain python", results, "python")
     print_ratios("Throughput, as a ratio to run_cpu", results, "run_cpu")
     if "cpulaunch" in variants:

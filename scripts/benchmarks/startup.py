@@ -59,13 +59,8 @@ def run(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         first, sleeper = Path(folder, "first.py"), Path(folder, "sleeper.py")
         first.write_text("import time; print(f'at {time.time():.6f}')")
-        sleeper.write_text(
-            f"import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep({_IDLE_SECONDS + 1})"
-        )
-        rounds = [
-            [_time_to_start(variant, first) for variant in variants.values()]
-            for _ in range(2 * options.rounds)
-        ]
+        sleeper.write_text(f"import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep({_IDLE_SECONDS + 1})")
+        rounds = [[_time_to_start(variant, first) for variant in variants.values()] for _ in range(2 * options.rounds)]
         print("\n| | to the script's first line |\n|---|---|")
         for name, seconds in zip(variants, zip(*rounds)):
             print(f"| {name} | {1000 * statistics.median(seconds):.0f} ms |")
@@ -75,6 +70,4 @@ def run(options: Options) -> None:
             print(f"{name} supervises with {megabytes:.0f} MB and {load:.1%} of a CPU")
         print(f"64 ranks start and end in {_seconds('--ddp', '64', str(first)):.1f} s")
         root = str(sysroot(Path(folder, "machine"), sockets=16, cores=128, threads=2, nodes=4, l3s=16))
-        print(
-            f"Planning 4,096 CPUs takes {_seconds('plan', '--json', '--ddp', 'l3', '--sysroot', root):.2f} s"
-        )
+        print(f"Planning 4,096 CPUs takes {_seconds('plan', '--json', '--ddp', 'l3', '--sysroot', root):.2f} s")

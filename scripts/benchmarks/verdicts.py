@@ -22,10 +22,7 @@ def simulation(options: Options) -> None:
         "| 10% gain found, 5% noise |\n|---|---|---|---|---|---|"
     )
     for count in (1, 3, 6):
-        rates = [
-            false_call_rate(count, noise, REPEATS, stalls)
-            for noise, stalls in ((0.05, 0), (0.2, 0), (0.05, 0.1))
-        ]
+        rates = [false_call_rate(count, noise, REPEATS, stalls) for noise, stalls in ((0.05, 0), (0.2, 0), (0.05, 0.1))]
         cells = " | ".join(f"{rate:.1%}" for rate in (*rates, detection_rate(count, 0.05, REPEATS)))
         print(f"| {count} | {rounds_needed(count)} | {cells} |", flush=True)
 
@@ -47,9 +44,7 @@ def identical(options: Options) -> None:
     # Within a round the copies are interchangeable, so every way of picking two is a comparison that
     # could have happened. That gives a rate from real noise without thousands of launches.
     shuffler, rounds = random.Random(0), list(zip(*copies))
-    drawn = [
-        is_called_different(*zip(*(shuffler.sample(runs, 2) for runs in rounds))) for _ in range(REPEATS)
-    ]
+    drawn = [is_called_different(*zip(*(shuffler.sample(runs, 2) for runs in rounds))) for _ in range(REPEATS)]
     print(
         f"\nReal runs of mlp, {COPIES} identical variants in {options.rounds} rounds, "
         f"noise ±{report['noise'] or 0:.0%}: "

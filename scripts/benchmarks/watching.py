@@ -74,9 +74,7 @@ def million_steps() -> None:
         for line in launcher.stdout:
             word, _, step = line.partition(" ")
             if word == "step" and int(step) * 10 // STEPS in (1, 5, 10):
-                sizes = (
-                    _child(launcher, name).memory_info().rss / 2**20 for name in ("python", "cpulaunch-watch")
-                )
+                sizes = (_child(launcher, name).memory_info().rss / 2**20 for name in ("python", "cpulaunch-watch"))
                 print(f"| {int(step):,} | {' | '.join(f'{size:.1f}' for size in sizes)} |", flush=True)
 
 

@@ -45,9 +45,7 @@ cd /tmp && {command} > /dev/ttyS1
 def find_kernel() -> Path | None:
     """The newest readable kernel that has the 9p file system, which cloud kernels lack."""
     kernels = sorted(Path("/boot").glob("vmlinuz-*"), key=lambda path: path.stat().st_mtime, reverse=True)
-    usable = (
-        path for path in kernels if path.stat().st_mode & 4 and any(modules_of(path).glob("kernel/fs/9p"))
-    )
+    usable = (path for path in kernels if path.stat().st_mode & 4 and any(modules_of(path).glob("kernel/fs/9p")))
     return next(usable, None)
 
 
@@ -82,9 +80,7 @@ def build_initramfs(scratch: Path, kernel: Path) -> Path:
     shutil.copy(str(shutil.which("busybox")), root / "busybox")
     for index, module in enumerate(modules_in_load_order(modules_of(kernel))):
         data = module.read_bytes()
-        (root / "modules" / f"{index:02}.ko").write_bytes(
-            lzma.decompress(data) if module.suffix == ".xz" else data
-        )
+        (root / "modules" / f"{index:02}.ko").write_bytes(lzma.decompress(data) if module.suffix == ".xz" else data)
     options = "trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000"
     mounts = [
         f"/busybox mkdir -p {folder}; /busybox mount -t 9p -o {options} share{index} {folder}"
@@ -150,9 +146,7 @@ def judge(runs: dict[str, dict]) -> bool:
         for rank in run["ranks"]:
             cpus = sorted({cpu for mask in rank["masks"] for cpu in mask})
             local = share_on(rank["rank"], rank["private_pages"])
-            print(
-                f"     {name}, rank {rank['rank']}: CPUs {cpus}, policy {rank['policy']}, {local:.0%} local"
-            )
+            print(f"     {name}, rank {rank['rank']}: CPUs {cpus}, policy {rank['policy']}, {local:.0%} local")
             problems += [f"rank {rank['rank']}: {fault}" for fault in faults(rank)]
         if name == "control":
             # Plain python must fail the same checks, or they prove nothing.

@@ -25,9 +25,7 @@ def observe(name, convolution):
 
 
 def saved(name, weights, optimizer):
-    seen[name]["weights"] = {
-        key: [value.is_contiguous(), value.sum().item()] for key, value in weights.items()
-    }
+    seen[name]["weights"] = {key: [value.is_contiguous(), value.sum().item()] for key, value in weights.items()}
     seen[name]["saved_fused"] = [group["fused"] for group in optimizer["param_groups"]]
 
 

@@ -52,9 +52,7 @@ seen["pairs"] = [[int(a["value"][0]), int(b["value"][0])] for a, b in zip(loader
 seen["stream"] = [int(item) for item in DataLoader(Stream(), None)]
 fork = multiprocessing.get_context("fork")
 options = {"num_workers": 2, "multiprocessing_context": fork}
-seen["own"] = epoch(
-    DataLoader(Numbers(), 2, **options, timeout=300, persistent_workers=True, prefetch_factor=3)
-)
+seen["own"] = epoch(DataLoader(Numbers(), 2, **options, timeout=300, persistent_workers=True, prefetch_factor=3))
 seen["initialised"] = epoch(DataLoader(Numbers(), 2, **options, worker_init_fn=lambda _: None))
 seen["stream_is_persistent"] = DataLoader(Stream(), **options).persistent_workers
 results = fork.SimpleQueue()

@@ -88,9 +88,7 @@ def operators(function):
     ran = set()
     for name in "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_":
         kernel = getattr(torch, name)
-        setattr(
-            torch, name, lambda *args, name=name, kernel=kernel, **kw: ran.add(name) or kernel(*args, **kw)
-        )
+        setattr(torch, name, lambda *args, name=name, kernel=kernel, **kw: ran.add(name) or kernel(*args, **kw))
     return {"same": function(), "fused": sorted(ran)}
 
 
@@ -215,9 +213,7 @@ def activation_checkpointing():
 
 @scenario
 def lazy_layers():
-    model = nn.Sequential(
-        nn.LazyConv2d(4, 3, bias=False), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(5)
-    )
+    model = nn.Sequential(nn.LazyConv2d(4, 3, bias=False), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(5))
     model(torch.randn(4, 3, 6, 6))
     return {"same": train(model)}
 
@@ -296,9 +292,7 @@ def second_order():
     graphs = count_compilations()
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
     for _ in range(3):
-        inner = torch.autograd.grad(
-            model(torch.randn(8, 4)).square().sum(), model[0].weight, create_graph=True
-        )
+        inner = torch.autograd.grad(model(torch.randn(8, 4)).square().sum(), model[0].weight, create_graph=True)
         inner[0].square().sum().backward()
     return {"same": model[0].weight.grad, "graphs": len(graphs)}
 

@@ -13,9 +13,7 @@ def share(threads, spare=0):
 
 def plan(rank=None, isa=(), torch="2.13.0+cpu", **settings):
     machine = Machine((), (), isa=frozenset(isa))
-    situation = Situation(
-        machine, Grant(frozenset(), frozenset(), frozenset()), Runtime(torch_version=torch), {}
-    )
+    situation = Situation(machine, Grant(frozenset(), frozenset(), frozenset()), Runtime(torch_version=torch), {})
     return plan_features(Settings(**settings), situation, rank or share(2))
 
 

@@ -98,9 +98,7 @@ def test_compile_and_what_happens_without_a_compiler_or_ipex(plain, tmp_path):
         assert "--ipex is off: intel_extension_for_pytorch is not installed; pip install" in job.stderr
 
 
-@pytest.mark.skipif(
-    not IPEX_PYTHON, reason="set IPEX_PYTHON to a Python with torch 2.8, ipex and safetensors"
-)
+@pytest.mark.skipif(not IPEX_PYTHON, reason="set IPEX_PYTHON to a Python with torch 2.8, ipex and safetensors")
 def test_ipex(tmp_path_factory):
     names = ("sgd", "adagrad", "sparse_gradients", "scheduler_and_step_hooks", "view_in_the_model")
     plain = Outcomes([IPEX_PYTHON], tmp_path_factory.mktemp("plain"), *names)

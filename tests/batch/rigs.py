@@ -23,14 +23,10 @@ shared_rig = pytest.mark.xdist_group("real-schedulers")
 @contextlib.contextmanager
 def running(name, *programs):
     """Yields the command that enters the rig."""
-    missing = [
-        p for p in ("ip", *programs) if not shutil.which(p, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
-    ]
+    missing = [p for p in ("ip", *programs) if not shutil.which(p, path=os.environ["PATH"] + ":/usr/sbin:/sbin")]
     if missing:
         pytest.skip(f"needs {', '.join(missing)}")
-    if subprocess.run(
-        ["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True
-    ).returncode:
+    if subprocess.run(["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True).returncode:
         pytest.skip("needs root, for namespaces")
     with tempfile.TemporaryDirectory(prefix="rig") as folder:
         argv = [REPOSITORY / "scripts" / "rigs" / f"{name}.sh", folder, "sh", "-c", "echo ready; read line"]
@@ -50,9 +46,7 @@ class Login:
     def attempt(self, *words):
         env = clean_environment(self.folder)
         argv = [self.enter, *words]
-        return subprocess.run(
-            argv, cwd=self.folder, env=env, capture_output=True, text=True, timeout=PATIENCE
-        )
+        return subprocess.run(argv, cwd=self.folder, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
     def run(self, *words):
         result = self.attempt(*words)

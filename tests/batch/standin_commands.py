@@ -43,11 +43,7 @@ def directives(script, prefix):
 
 def qsub():
     if args == ["--version"]:
-        return (
-            print("pbs_version = 23.06.06")
-            if scheduler == "openpbs"
-            else print("Version: 6.1.3", file=sys.stderr)
-        )
+        return print("pbs_version = 23.06.06") if scheduler == "openpbs" else print("Version: 6.1.3", file=sys.stderr)
     spec = "N:S:j:l:q:A:v:W:" + ("n" if scheduler == "torque" else "")
     given, operands = getopt.getopt(args, spec)
     with open(operands[0] if operands else 0) as file:
@@ -128,14 +124,10 @@ def flux():
     elif args == ["--parent", "job", "info", "--original", own, "jobspec"]:
         job = load(own)
         system = {"duration": job["duration"], "environment": job["env"], "cwd": job["cwd"]}
-        print(
-            json.dumps({"attributes": {"system": {**system, "files": {"script": {"data": job["script"]}}}}})
-        )
+        print(json.dumps({"attributes": {"system": {**system, "files": {"script": {"data": job["script"]}}}}}))
     elif args == ["--parent", "job", "submit"]:
         system = json.load(sys.stdin)["attributes"]["system"]
-        after = "".join(
-            item["value"] for item in system.get("dependencies", []) if item["scheme"] == "afterany"
-        )
+        after = "".join(item["value"] for item in system.get("dependencies", []) if item["scheme"] == "afterany")
         job = {
             "script": system["files"]["script"]["data"],
             "duration": system["duration"],

@@ -76,9 +76,7 @@ class Cluster:
         self.env["PATH"] = f"{self.spool / 'bin'}:{self.env['PATH']}"
 
     def command(self, *words, stdin=None):
-        return subprocess.run(
-            words, cwd=self.folder, env=self.env, input=stdin, capture_output=True, text=True
-        )
+        return subprocess.run(words, cwd=self.folder, env=self.env, input=stdin, capture_output=True, text=True)
 
     def batch(self, *words):
         result = self.command(*CPULAUNCH, "batch", "--scheduler", self.scheduler, "--submit", *words)
@@ -102,11 +100,7 @@ class Cluster:
             return {"FLUX_URI": f"local://{self.spool}/{job['id']}", "STANDIN_JOB": job["id"]}
         nodes = self.spool / "aux" / job["id"]
         nodes.write_text(f"{host}\n" * (2 if self.scheduler == "torque" else 1))
-        own = (
-            {"PBS_NUM_PPN": "2", "PBS_VERSION": "TORQUE-6.1.3"}
-            if self.scheduler == "torque"
-            else {"NCPUS": "2"}
-        )
+        own = {"PBS_NUM_PPN": "2", "PBS_VERSION": "TORQUE-6.1.3"} if self.scheduler == "torque" else {"NCPUS": "2"}
         return {"PBS_JOBID": job["id"], "PBS_NODEFILE": str(nodes), "PBS_O_WORKDIR": job["cwd"], **own}
 
     def start(self):

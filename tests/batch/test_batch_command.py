@@ -63,8 +63,7 @@ def test_golden_script(name):
     }
     memory = None if name == "flux" else 196 * 1024
     assert (
-        rendered(name, megabytes=memory, parallel_environment="mpi", **request)
-        == (GOLDEN / f"{name}.sh").read_text()
+        rendered(name, megabytes=memory, parallel_environment="mpi", **request) == (GOLDEN / f"{name}.sh").read_text()
     )
 
 

@@ -30,9 +30,7 @@ def wait_until_gone(login, job):
 
 
 def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
-    job = login.batch(
-        *TWO_NODES, "--walltime", "60s", "--margin", "40", "--requeue", "9", login.slow_example()
-    )
+    job = login.batch(*TWO_NODES, "--walltime", "60s", "--margin", "40", "--requeue", "9", login.slow_example())
     login.wait_for_log(f"to {rigs.STEPS} of", seconds=330)
     wait_until_gone(login, job)
     rigs.assert_weights_of_an_uninterrupted_run(login)

@@ -108,9 +108,7 @@ def test_a_job_that_the_scheduler_reruns_saves_first_and_counts_the_restart(torq
 
 def test_an_interrupt_to_every_process_lets_all_ranks_save(make_cluster):
     cluster = make_cluster("lsf")
-    source = SAVES_ON_WARNING.replace(
-        "import os,", "import signal; signal.signal(2, lambda *_: None)\n    import os,"
-    )
+    source = SAVES_ON_WARNING.replace("import os,", "import signal; signal.signal(2, lambda *_: None)\n    import os,")
     source = source.replace('open("ready", "w").close()', "note('up')").replace(
         "sys.exit(0)", "time.sleep(1); note('whole'); sys.exit(0)"
     )
@@ -180,9 +178,7 @@ def test_own_job_script_is_chained_with_what_was_on_the_command_line(make_cluste
     cluster = make_cluster(scheduler)
     write(cluster.folder / "train.py", SAVES_ON_WARNING)
     write(cluster.folder / "job.sh", f"exec {shlex.join(CPULAUNCH)} --requeue 3 train.py\n")
-    cluster.command(
-        "qsub", "-l", resources, "-q", "long", "-A", "lab", "-N", "mine", "-v", "DATA=a b", "job.sh"
-    )
+    cluster.command("qsub", "-l", resources, "-q", "long", "-A", "lab", "-N", "mine", "-v", "DATA=a b", "job.sh")
     cluster.start_until().send_signal(signal.SIGUSR1)
     cluster.finish()
     first, (second,) = cluster.job, cluster.queued()
@@ -194,9 +190,7 @@ def test_own_job_script_is_chained_with_what_was_on_the_command_line(make_cluste
 def test_own_lsf_script_without_a_requeue_status_uses_brequeue(make_cluster):
     cluster = make_cluster("lsf")
     write(cluster.folder / "train.py", SAVES_ON_WARNING)
-    cluster.command(
-        "bsub", "-W", "24:00", stdin=f"exec {shlex.join(CPULAUNCH)} --requeue 3 --margin 4 train.py\n"
-    )
+    cluster.command("bsub", "-W", "24:00", stdin=f"exec {shlex.join(CPULAUNCH)} --requeue 3 --margin 4 train.py\n")
     cluster.start_until().send_signal(signal.SIGUSR1)
     assert (cluster.finish(), [job["id"] for job in cluster.queued()]) == (75, ["1"])
 

@@ -38,9 +38,7 @@ def start(tmp_path):
             "time_to_save": 600,
         }
         env = {**clean_environment(tmp_path), **hook_variables({"walltime": config}, {}), **variables}
-        started.append(
-            subprocess.Popen([sys.executable, write(tmp_path / "train.py", source)], cwd=tmp_path, env=env)
-        )
+        started.append(subprocess.Popen([sys.executable, write(tmp_path / "train.py", source)], cwd=tmp_path, env=env))
         return started[-1]
 
     yield run

@@ -34,9 +34,7 @@ def final_record(login, job):
 
 
 def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
-    job = login.batch(
-        *TWO_NODES, "--walltime", "1m", "--margin", "40", "--requeue", "9", login.slow_example()
-    )
+    job = login.batch(*TWO_NODES, "--walltime", "1m", "--margin", "40", "--requeue", "9", login.slow_example())
     login.wait_for_log(f"to {rigs.STEPS} of", seconds=330)
     assert "JobState=COMPLETED" in final_record(login, job)
     rigs.assert_weights_of_an_uninterrupted_run(login)
@@ -44,18 +42,14 @@ def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
 
 def test_name_and_arguments_arrive_unchanged(login):
     name = """it's "a" #1 \\ $HOME --qos=x"""
-    script = write(
-        login.folder / "show.py", "import os, sys; print([os.environ['SLURM_JOB_NAME'], *sys.argv[1:]])"
-    )
+    script = write(login.folder / "show.py", "import os, sys; print([os.environ['SLURM_JOB_NAME'], *sys.argv[1:]])")
     job = login.batch("--name", name, "--mem", "1g", "--queue", "main", script, "a\n#SBATCH --nodes=9")
     assert "JobState=COMPLETED" in final_record(login, job)
     assert repr([name, "a\n#SBATCH --nodes=9"]) in login.log
 
 
 def test_a_refused_submission_is_one_line(login):
-    result = login.attempt(
-        *CPULAUNCH, "batch", "--scheduler", "slurm", "--queue", "nowhere", "--submit", "train.py"
-    )
+    result = login.attempt(*CPULAUNCH, "batch", "--scheduler", "slurm", "--queue", "nowhere", "--submit", "train.py")
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "invalid partition specified: nowhere" in result.stderr
 

@@ -60,9 +60,7 @@ def test_every_variant_gets_its_verdict_in_every_output(launch, tmp_path):
     assert re.search(r"SPEED=200 +█{10} +200 +2.00×", run.out)
     assert "ETA" in run.err
     with open(tmp_path / "r.csv", newline="") as file:
-        assert [row["verdict"] for row in csv.DictReader(file)] == [
-            verdict for verdict, _ in verdicts.values()
-        ]
+        assert [row["verdict"] for row in csv.DictReader(file)] == [verdict for verdict, _ in verdicts.values()]
     assert "| SPEED=200 | 200 | 2.00× |" in (tmp_path / "r.md").read_text()
     assert "<svg" in (tmp_path / "new/r.html").read_text()
 
@@ -209,12 +207,8 @@ def test_the_page_draws_in_a_browser(tmp_path):
             runs: boxes('circle.run').filter(box => box.width > 4).length,
             colour: getComputedStyle(all('circle.mark')[1]).fill, overflow: page.body.scrollWidth > 1000});
         "></iframe>""")
-    flags = (
-        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    )
-    flags += " --disable-sync --allow-file-access-from-files --dump-dom" + " --no-sandbox" * (
-        os.geteuid() == 0
-    )
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
+    flags += " --disable-sync --allow-file-access-from-files --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
     command = [
         "chromium",
         *flags.split(),

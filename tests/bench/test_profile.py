@@ -78,9 +78,7 @@ def test_the_most_specific_entry_wins(project):
 )
 def test_arguments_choose_the_workload(project, args, threads):
     entries = {"resnet --epochs 1": 1, "resnet --batch 512": 2, "--model mlp": 3}
-    text = "".join(
-        f"[[profile]]\nargs = {words.split()}\nthreads = {count}\n" for words, count in entries.items()
-    )
+    text = "".join(f"[[profile]]\nargs = {words.split()}\nthreads = {count}\n" for words, count in entries.items())
     assert found(text, *args.split()) == (threads and {"threads": threads})
 
 
@@ -176,12 +174,8 @@ def test_any_text_survives_saving(script, args, value):
     assert (entry.script, entry.args, entry.settings) == (script, tuple(args), settings)
 
 
-keys = st.sampled_from(
-    ["threads", "env", "args", "script", "cpus", "ddp", "version", "profile", "env.A", "x"]
-)
-values = st.sampled_from(
-    ["1", "-1.5", "true", "''", "[]", "[[1]]", "{}", "{a={}}", "2020-01-01", "'a=b'", "[", "nan"]
-)
+keys = st.sampled_from(["threads", "env", "args", "script", "cpus", "ddp", "version", "profile", "env.A", "x"])
+values = st.sampled_from(["1", "-1.5", "true", "''", "[]", "[[1]]", "{}", "{a={}}", "2020-01-01", "'a=b'", "[", "nan"])
 
 
 @given(st.lists(st.one_of(st.just("[[profile]]"), st.builds("{} = {}".format, keys, values)), max_size=4))

@@ -152,9 +152,7 @@ def test_a_killed_trial_leaves_no_semaphores_in_shared_memory(project):
 
 
 def test_a_huge_file_is_not_copied(project):
-    put(
-        project, {"job.py": "open('big', 'a').write('x'); import os; os.rename('big2', 'b'); open('b', 'r+')"}
-    )
+    put(project, {"job.py": "open('big', 'a').write('x'); import os; os.rename('big2', 'b'); open('b', 'r+')"})
     for name in ("big", "big2"):
         with open(name, "w") as file:
             file.truncate(2 << 30)

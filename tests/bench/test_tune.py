@@ -78,9 +78,7 @@ def test_ninety_noisy_seconds_secure_a_large_gain():
     assert set(runs[0].history[1].values) == {"fused_optimizer", "channels_last", "flush_denormals"}
 
 
-@pytest.mark.parametrize(
-    ("fault", "outcome"), [("crash", "crashed, boom"), ("nan", "the loss is not finite")]
-)
+@pytest.mark.parametrize(("fault", "outcome"), [("crash", "crashed, boom"), ("nan", "the loss is not finite")])
 def test_a_failure_is_blamed_on_the_one_choice_that_causes_it(fault, outcome):
     tuning = tuned({("channels_last", True): fault, ("fused_optimizer", True): 1.5})
     assert "fused_optimizer" in tuning.winner
@@ -115,9 +113,7 @@ def offered(monkeypatch, loader=None, precision=False, ranks=False):
     monkeypatch.setattr(subject_module, "prepare", prepare)
     subject = subject_module.Subject(Target("module", "train"), {}, Method(), {})
     traits = {"measure": "steps", "convolutions": False, "loader": loader, "waiting": 0.5}
-    return {
-        choice.label for choice in list_choices(subject, traits, allowed_settings(None, "", precision, ranks))
-    }
+    return {choice.label for choice in list_choices(subject, traits, allowed_settings(None, "", precision, ranks))}
 
 
 def test_choices_follow_the_machine_and_the_script(monkeypatch):

@@ -92,9 +92,7 @@ class Hosts:
         for name in ADDRESSES:
             log = self.folder / f"sshd-{name}.log"
             log.touch()
-            script = (
-                f'mount -t tmpfs run /run; mkdir /run/sshd; exec "$(command -v sshd)" -D -f {server} -E {log}'
-            )
+            script = f'mount -t tmpfs run /run; mkdir /run/sshd; exec "$(command -v sshd)" -D -f {server} -E {log}'
             command = [*self.enter(name), "unshare", "-m", "sh", "-ec", script]
             self.processes.append(subprocess.Popen(command, env={"PATH": SYSTEM_PATH}))
             wait_for(lambda log=log: "listening" in log.read_text(), log.read_text)

@@ -102,9 +102,7 @@ def test_torque_keeps_to_its_slots_and_says_so(torque):
     ],
 )
 def test_torque_goes_past_its_slots_only_when_they_are_all(torque, files, slots, jobs, cpus):
-    files(
-        "pbsnodes", f"{HERE}\n     state = job-exclusive\n     np = {slots}\n     jobs = {jobs}", program=True
-    )
+    files("pbsnodes", f"{HERE}\n     state = job-exclusive\n     np = {slots}\n     jobs = {jobs}", program=True)
     assert read_batch(torque).cpus == cpus
     on_another_node = {"PATH": torque["PATH"], **node_grant(read_batch(torque), Host("b", 2), {})}
     assert read_batch(on_another_node).cpus == cpus
@@ -200,9 +198,7 @@ def test_an_srun_task_gets_torchruns_variables():
 
 
 def test_slurm_jobs_and_steps_near_in_time_get_different_ports():
-    steps = [
-        {"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(500) for step in range(4)
-    ]
+    steps = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(500) for step in range(4)]
     ports = {int(read_outer_rank({**SRUN, **step}).env["MASTER_PORT"]) for step in steps}
     assert len(ports) == len(steps) and min(ports) > 1024 and max(ports) < 29400
 
@@ -250,9 +246,7 @@ def test_flux_tasks_are_dealt_in_blocks():
     job = {"FLUX_JOB_ID": "ƒ2", "FLUX_JOB_SIZE": "5", "FLUX_JOB_NNODES": "2"}
     tasks = [{"FLUX_TASK_RANK": str(rank), "FLUX_TASK_LOCAL_ID": str(rank % 3)} for rank in range(5)]
     ranks = [read_outer_rank({**job, **task}) for task in tasks]
-    assert [(rank.env["GROUP_RANK"], rank.local_world_size) for rank in ranks] == [("0", 3)] * 3 + [
-        ("1", 2)
-    ] * 2
+    assert [(rank.env["GROUP_RANK"], rank.local_world_size) for rank in ranks] == [("0", 3)] * 3 + [("1", 2)] * 2
 
 
 def test_ranks_that_contradict_themselves_are_refused():

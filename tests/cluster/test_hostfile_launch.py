@@ -87,9 +87,7 @@ def test_a_failure_restarts_all_nodes_and_the_last_cause_gives_the_status(runs, 
     )
     run = spread("n1\nn2\n", "--max-restarts", "1")
     assert run.status() == 8
-    assert (
-        runs.value("round0-0") == runs.value("round0-1") != runs.value("round1-0") == runs.value("round1-1")
-    )
+    assert runs.value("round0-0") == runs.value("round0-1") != runs.value("round1-0") == runs.value("round1-1")
     assert "on n2, rank 1" in run.last_line
     runs.expect_no_survivors()
 

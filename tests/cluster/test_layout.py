@@ -97,9 +97,7 @@ def starts(name, hosts, environ):
 
 def test_srun_makes_a_step_for_each_size_of_grant():
     hosts = {1: Host("a", 72), 2: Host("b", 36), 3: Host("c", 72)}
-    large, small = starts(
-        "slurm", hosts, {"SLURM_NTASKS": "90", "SLURM_CPUS_PER_TASK": "2", "SLURM_JOB_ID": "4"}
-    )
+    large, small = starts("slurm", hosts, {"SLURM_NTASKS": "90", "SLURM_CPUS_PER_TASK": "2", "SLURM_JOB_ID": "4"})
     assert {"--nodelist=a,c", "--ntasks=2", "--cpus-per-task=72"} <= set(large.argv)
     assert small.nodes == {"SLURMD_NODENAME=b": 2}
     assert large.environ == {"SLURM_JOB_ID": "4", "SLURM_OVERLAP": "1"}

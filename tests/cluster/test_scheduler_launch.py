@@ -53,9 +53,7 @@ def test_without_ddp_the_job_stays_one_process_and_hears_of_idle_nodes(runs, hos
 
 def test_a_missing_launcher_is_named_before_anything_starts(runs, hosts):
     runs.script("report('seen')")
-    run = runs.launch(
-        "--ddp", "job.py", on=hosts.enter("n1"), env={**JOBS["lsf"][1], "PATH": "/usr/bin:/bin"}
-    )
+    run = runs.launch("--ddp", "job.py", on=hosts.enter("n1"), env={**JOBS["lsf"][1], "PATH": "/usr/bin:/bin"})
     assert run.status() == 2
     assert run.last_line.startswith("cpulaunch: blaunch starts the other nodes, and is not on PATH")
     runs.expect_no_survivors()

@@ -25,12 +25,7 @@ def test_json_of_a_recorded_machine_ignores_the_host(launch, tmp_path):
     options = {"prefix": ["taskset", "-c", CPUS[0]], "env": {"SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "1"}}
     root = sysroot(tmp_path / "root", cores=2)
     topo = launch("topo", "--json", "--sysroot", root, **options).json()
-    assert (
-        topo["sockets"]
-        == topo["l3"]
-        == [node["cpus"] for node in topo["numa"]]
-        == [[0, 1, 4, 5], [2, 3, 6, 7]]
-    )
+    assert topo["sockets"] == topo["l3"] == [node["cpus"] for node in topo["numa"]] == [[0, 1, 4, 5], [2, 3, 6, 7]]
     plan = launch("--dry-run", "--json", "--sysroot", root, "--ddp", **options).json()
     assert (plan["schema"], plan["world_size"]) == (1, 2)
     assert [rank["compute_cpus"] for rank in plan["ranks"]] == [[0, 1], [2, 3]]

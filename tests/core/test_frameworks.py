@@ -90,9 +90,7 @@ def test_ranks_that_train_alone_are_stopped_before_they_save(launch, tmp_path):
 def test_the_same_first_batch_is_warned_of_once_even_where_the_hostname_does_not_resolve(launch):
     script = STEP.format(join="torch.distributed.init_process_group('gloo')")
     script += "    torch.distributed.barrier(); torch.distributed.destroy_process_group()"
-    renamed = (
-        "import os, socket, sys; socket.sethostname('nowhere.invalid'); os.execv(sys.argv[1], sys.argv[1:])"
-    )
+    renamed = "import os, socket, sys; socket.sethostname('nowhere.invalid'); os.execv(sys.argv[1], sys.argv[1:])"
     can_rename = os.geteuid() == 0 and launch("--uts", "true", command=["unshare"]).status == 0
     prefix = ["unshare", "--uts", sys.executable, "-c", renamed] if can_rename else []
     run = launch("--ddp", 2, "job.py", script=script, prefix=prefix).succeeds()

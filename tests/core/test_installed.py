@@ -19,9 +19,7 @@ def test_a_wheel_installed_as_a_tool_runs_the_script_under_the_active_python(lau
     run("pip", "--python", tool / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
     (tool / "pipx_metadata.json").write_text("{}")
 
-    script = (
-        "import cpulaunch; print(sys.prefix, cpulaunch.should_stop(), cpulaunch.__file__.split('/lib/')[0])"
-    )
+    script = "import cpulaunch; print(sys.prefix, cpulaunch.should_stop(), cpulaunch.__file__.split('/lib/')[0])"
     options = {"command": [tool / "bin/cpulaunch"], "env": {"PATH": f"{active}/bin:{os.environ['PATH']}"}}
     assert launch("job.py", script=script, **options).succeeds().out == f"{active} False {tool}\n"
     assert launch("--python", other / "bin/python", "job.py", **options).out == f"{other} False {tool}\n"

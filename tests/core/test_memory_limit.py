@@ -34,9 +34,7 @@ def limited(tmp_path):
     except OSError:
         pytest.skip("cannot make a memory cgroup")
     try:
-        files = [
-            folder / name for name in ("memory.max", "memory.limit_in_bytes") if (folder / name).exists()
-        ]
+        files = [folder / name for name in ("memory.max", "memory.limit_in_bytes") if (folder / name).exists()]
         if not files or len(Path("/proc/swaps").read_text().splitlines()) > 1:
             pytest.skip("needs the memory controller, and no swap")
         files[0].write_text(str(LIMIT))

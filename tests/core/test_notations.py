@@ -31,9 +31,7 @@ def test_lists_as_people_type_them(text, expected):
     assert cpulist.parse_ordered(text) == expected
 
 
-@pytest.mark.parametrize(
-    "text", ["3-1", "a", "1-", "-1", "0-99999999999", "1:2", "0-4:0", "٣", "0-65535," * 999]
-)
+@pytest.mark.parametrize("text", ["3-1", "a", "1-", "-1", "0-99999999999", "1:2", "0-4:0", "٣", "0-65535," * 999])
 def test_bad_lists_are_refused(text):
     with pytest.raises(ValueError, match=";"):
         cpulist.parse(text)
@@ -87,9 +85,7 @@ def test_the_line_splits_at_the_target(line, given, words):
 
 
 def test_variables_are_settings():
-    found = from_variables(
-        {"CPULAUNCH_ALLOCATOR": " JeMalloc\r", "CPULAUNCH_QUIET": "1", "CPULAUNCH_CPUS": ""}
-    )
+    found = from_variables({"CPULAUNCH_ALLOCATOR": " JeMalloc\r", "CPULAUNCH_QUIET": "1", "CPULAUNCH_CPUS": ""})
     assert found == {"allocator": "jemalloc", "quiet": True}
 
 

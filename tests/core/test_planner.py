@@ -204,9 +204,7 @@ def test_the_users_allocator_stays_unless_a_flag_replaces_it():
 
 def test_glibc_is_tuned_as_its_version_allows():
     def env(glibc, **environ):
-        return (
-            plan(situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))).ranks[0].env
-        )
+        return plan(situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))).ranks[0].env
 
     assert "hugetlb=1" in env((2, 35))["GLIBC_TUNABLES"]
     assert "hugetlb" not in env((2, 28))["GLIBC_TUNABLES"]

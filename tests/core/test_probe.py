@@ -105,9 +105,7 @@ def test_cgroup_v2_limits_come_from_the_whole_lineage(tmp_path):
 def test_cgroup_v1_in_a_container_that_sees_only_its_own_folder(tmp_path):
     names = ("cpu,cpuacct", "cpuset", "memory")
     files = {
-        "proc/self/mountinfo": "\n".join(
-            f"3 1 0:2 /docker/1 /cg/{n} ro - cgroup cgroup rw,{n}" for n in names
-        ),
+        "proc/self/mountinfo": "\n".join(f"3 1 0:2 /docker/1 /cg/{n} ro - cgroup cgroup rw,{n}" for n in names),
         "proc/self/cgroup": "\n".join(f"1:{name}:/docker/1" for name in names),
         "cg/cpu,cpuacct/cpu.cfs_quota_us": 50000,
         "cg/cpu,cpuacct/cpu.cfs_period_us": 100000,
@@ -123,9 +121,7 @@ def test_a_capture_replays_packed_and_unpacked_and_holds_nothing_private(tmp_pat
     write_capture(Root(str(original)), str(capture))
     shutil.unpack_archive(capture, tmp_path)
     assert read(capture) == read(tmp_path / "machine") == read(original)
-    assert not any(
-        "private" in path.read_text() for path in (tmp_path / "machine").rglob("*") if path.is_file()
-    )
+    assert not any("private" in path.read_text() for path in (tmp_path / "machine").rglob("*") if path.is_file())
     with pytest.raises(UserError, match="exists"):
         write_capture(Root(str(original)), str(capture))
 

@@ -44,13 +44,9 @@ def reports(folder, line):
     "target", ["job.py", "-m job", "-m --max_restarts 1 job", f"--no-python {sys.executable} job.py"]
 )
 def test_a_torchrun_line(tmp_path, target):
-    ranks, said = reports(
-        tmp_path, f"--standalone --nnodes=1 --nproc_per_node=2 --role w -r 3 {target} --tee 1"
-    )
+    ranks, said = reports(tmp_path, f"--standalone --nnodes=1 --nproc_per_node=2 --role w -r 3 {target} --tee 1")
     assert sorted(rank["RANK"] for rank in ranks) == ["0", "1"]
-    assert all(
-        (rank["WORLD_SIZE"], rank["ROLE_NAME"], rank["args"]) == ("2", "w", ["--tee", "1"]) for rank in ranks
-    )
+    assert all((rank["WORLD_SIZE"], rank["ROLE_NAME"], rank["args"]) == ("2", "w", ["--tee", "1"]) for rank in ranks)
     assert said.count("-r has no effect") == 1
 
 

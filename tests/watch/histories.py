@@ -16,9 +16,7 @@ def history(hardware, use, workers=0, settings=None, outside=False, command="tra
     seen = History(Scene(command, hardware, {} if outside else shares))
     tallies = {rank: use(rank) if callable(use) else use for rank in shares}
     views = {
-        rank: _view(
-            rank, share, workers, pages or {}, None if outside else {"distributed": len(shares) > 1, **loop}
-        )
+        rank: _view(rank, share, workers, pages or {}, None if outside else {"distributed": len(shares) > 1, **loop})
         for rank, share in shares.items()
     }
     for second in range(10):

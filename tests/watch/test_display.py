@@ -33,9 +33,7 @@ def screen(seen, columns, room):
 @pytest.mark.parametrize(("shape", "ddp"), [((1, 2, 1), None), ((2, 64, 2), "socket"), ((8, 32, 4), 64)])
 def test_the_panel_fits_its_room(size, shape, ddp):
     use = second(2, 2, waiting=0.6, batch_blocked=0.2)
-    lines = screen(
-        history(machine(*shape), use, workers=2, settings=Settings(ddp=ddp), command=HOSTILE), *size
-    )
+    lines = screen(history(machine(*shape), use, workers=2, settings=Settings(ddp=ddp), command=HOSTILE), *size)
     assert max(map(len, lines)) <= size[0]
     assert len(lines) <= size[1]
     assert any(line.startswith("rank 0") for line in lines)
@@ -139,9 +137,7 @@ for line in sys.stdin:
 
 
 def test_the_html_report_stands_alone_and_keeps_text_as_text(tmp_path):
-    seen = history(
-        machine(2, 28, 2), second(56, 2, waiting=0.6, batch_blocked=0.19), workers=2, command=HOSTILE
-    )
+    seen = history(machine(2, 28, 2), second(56, 2, waiting=0.6, batch_blocked=0.19), workers=2, command=HOSTILE)
     for name in ("r.html", "r.json"):
         write_report(tmp_path / name, seen, judge(seen, seen.timeline.frames), 0)
     page = (tmp_path / "r.html").read_text()

@@ -44,9 +44,7 @@ def test_a_python_without_torch_fails(launch, tmp_path):
     assert "\n1 failure, " in run.out
 
 
-@pytest.mark.parametrize(
-    ("status", "statuses"), [(OK, (0, 0)), (INFO, (0, 0)), (WARN, (0, 1)), (FAIL, (1, 1))]
-)
+@pytest.mark.parametrize(("status", "statuses"), [(OK, (0, 0)), (INFO, (0, 0)), (WARN, (0, 1)), (FAIL, (1, 1))])
 def test_exit_status(status, statuses):
     checks = [Check("a", OK, ""), Check("b", status, "")]
     assert (exit_status(checks, strict=False), exit_status(checks, strict=True)) == statuses

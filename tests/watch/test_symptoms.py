@@ -41,9 +41,7 @@ def watched(launch, tmp_path):
 
 
 def only(report, code):
-    assert [finding["code"] for finding in report["findings"]] == [code], (
-        report["findings"] or report["steady"]
-    )
+    assert [finding["code"] for finding in report["findings"]] == [code], report["findings"] or report["steady"]
     finding = report["findings"][0]
     return " ".join(finding["evidence"]), finding["flags"]
 
@@ -112,8 +110,7 @@ def test_straggler(watched):
 def test_page_faults(watched):
     # Where every mapping gets huge pages there would be few faults; the prefix switches them off.
     no_huge_pages = (
-        "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); "
-        "os.execvp(sys.argv[1], sys.argv[1:])"
+        "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); os.execvp(sys.argv[1], sys.argv[1:])"
     )
     report = watched("page-faults", "--allocator", "system", prefix=(sys.executable, "-c", no_huge_pages))
     assert only(report, "page-faults")[1] == "--allocator glibc"

@@ -87,11 +87,7 @@ def _fits(parameter: Any, gradient: Any, *state: Any) -> bool:
     shape = parameter.shape
     order = torch.contiguous_format if parameter.is_contiguous() else torch.channels_last
     for tensor in (parameter, gradient, *state):
-        if (
-            tensor.dtype is not dtype
-            or tensor.shape != shape
-            or not tensor.is_contiguous(memory_format=order)
-        ):
+        if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous(memory_format=order):
             return False
     return True
 

@@ -147,9 +147,7 @@ class Model:
         self._fitting = [name for name in self._fitting or () if name not in misfits]
         if "channels_last" in misfits:
             self._shared.channels_last = False
-        notices.tell(
-            f"{type(module).__name__} goes on without {_flags(misfits)}, which does not fit ({reason})"
-        )
+        notices.tell(f"{type(module).__name__} goes on without {_flags(misfits)}, which does not fit ({reason})")
 
 
 def _is_real_work(values: list[Any]) -> bool:

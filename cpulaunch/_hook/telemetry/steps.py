@@ -100,6 +100,4 @@ class StepClock:
     def _publish_gauges(self) -> None:
         torch = sys.modules["torch"]
         self._sheet.set("threads", torch.get_num_threads())
-        self._sheet.set(
-            "distributed", torch.distributed.is_available() and torch.distributed.is_initialized()
-        )
+        self._sheet.set("distributed", torch.distributed.is_available() and torch.distributed.is_initialized())

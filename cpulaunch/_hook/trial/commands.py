@@ -77,9 +77,7 @@ def _remove(command: Command) -> None:
 def _copy(view: Overlay, command: Command) -> None:
     transfers = command.transfers()
     # Staging data to a new place stays real, so that tar and the like can read it.
-    if not any(
-        os.path.lexists(new) or _is_diverted(view, new) or _is_diverted(view, old) for old, new in transfers
-    ):
+    if not any(os.path.lexists(new) or _is_diverted(view, new) or _is_diverted(view, old) for old, new in transfers):
         command.run_real(command.words)
     for old, new in transfers:
         if os.path.isdir(old):
@@ -98,9 +96,7 @@ def _carry_out(view: Overlay, command: Command) -> None:
             shutil.move(old, new)
     elif command.name == "tee":
         flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if command.has("a", "--append") else os.O_TRUNC)
-        command.run_real(
-            [*command.options, "--", *(view.for_writing(path, flags) for path in command.operands)]
-        )
+        command.run_real([*command.options, "--", *(view.for_writing(path, flags) for path in command.operands)])
     elif any(_is_diverted(view, path) for path in command.operands):
         for path in command.operands:
             os.makedirs(path, exist_ok=command.has("p", "--parents"))

@@ -163,9 +163,7 @@ class Operations:
     def rmdir(self, _: Function, path: Any, *, dir_fd: Any = None) -> None:
         self.view.remove(spell(path, dir_fd), folder=True)
 
-    def rename(
-        self, _: Function, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None
-    ) -> None:
+    def rename(self, _: Function, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         self.view.move(spell(src, src_dir_fd), spell(dst, dst_dir_fd))
 
     def set_attribute(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:

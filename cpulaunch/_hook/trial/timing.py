@@ -125,9 +125,7 @@ class Timer:
     def _is_whole(self, series: Series, start: Mark, end: Mark, source: int | None) -> bool:
         """Workers deliver in bursts and optimizers take turns, so the window covers whole cycles."""
         steps = end.steps - start.steps
-        workers = (
-            self.loader["workers"] if self.loader and end.waited - start.waited > 0.1 * self.seconds else 0
-        )
+        workers = self.loader["workers"] if self.loader and end.waited - start.waited > 0.1 * self.seconds else 0
         whole = source == series.source and steps % max(1, workers) == 0
         return steps >= FEWEST_STEPS and (whole or end.time - start.time > 3 * self.seconds)
 

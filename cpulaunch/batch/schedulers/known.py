@@ -36,9 +36,7 @@ def named(name: str) -> type[Scheduler]:
 
 
 def installed(environ: Mapping[str, str]) -> type[Scheduler]:
-    found: list[type[Scheduler]] = [
-        kind for kind in (Slurm, Lsf, Flux) if which(kind.submit_command[0], environ)
-    ]
+    found: list[type[Scheduler]] = [kind for kind in (Slurm, Lsf, Flux) if which(kind.submit_command[0], environ)]
     found += _behind_qsub(environ)
     if len(found) != 1:
         seen = " and ".join(kind.title for kind in found) or "no scheduler"

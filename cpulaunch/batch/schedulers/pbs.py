@@ -63,9 +63,7 @@ class _Pbs(Scheduler):
 
     def time_left(self) -> float | None:
         attributes = self._attributes()
-        limit = clock_seconds(
-            attributes.get("Resource_List.walltime") or self.environ.get("PBS_WALLTIME", "")
-        )
+        limit = clock_seconds(attributes.get("Resource_List.walltime") or self.environ.get("PBS_WALLTIME", ""))
         if limit is None:
             return None
         # The server's figure lags by a minute or two. The node file was written as the job began.

@@ -72,11 +72,7 @@ class Slurm(Scheduler):
             return "scontrol does not answer on this node"
         if record.get("BatchFlag") == "0":
             return "this is an interactive job; submit it with sbatch"
-        return (
-            "it was not submitted as requeueable; add #SBATCH --requeue"
-            if record.get("Requeue") == "0"
-            else None
-        )
+        return "it was not submitted as requeueable; add #SBATCH --requeue" if record.get("Requeue") == "0" else None
 
     def why_stopped(self) -> Stop:
         record = self._record()
@@ -97,9 +93,7 @@ class Slurm(Scheduler):
             # scontrol would bring a cancelled job back to life.
             if record.get("JobState") in ("CANCELLED", "COMPLETING") and not _was_cut_short(record):
                 raise commands.CommandFailed("it was cancelled")
-            commands.run(
-                ["scontrol", "requeue", self._own_task()], self.environ, timeout=commands.SUBMIT_SECONDS
-            )
+            commands.run(["scontrol", "requeue", self._own_task()], self.environ, timeout=commands.SUBMIT_SECONDS)
         return Handover(self.id, ends_this_job=True)
 
     def _own_task(self) -> str:

@@ -70,9 +70,7 @@ class DelegatingAgent(SimpleElasticAgent):  # type: ignore[misc]
         self._ledger = Ledger(worker_group.store, str(self._rounds if self._static else 0), node_rank, nodes)
         shares_store = self._static and self._rounds == 0
         port = self._open_ranks_store() if node_rank == 0 and not shares_store else self._meeting.port
-        self._ledger.introduce(
-            Member(self._meeting.name, self._venue.own_address, self._venue.store_address, port)
-        )
+        self._ledger.introduce(Member(self._meeting.name, self._venue.own_address, self._venue.store_address, port))
         master = self._ledger.members[0]
         as_given = self._static and not is_loopback(self._meeting.host)
         first = worker_group.workers[0]
@@ -107,17 +105,13 @@ class DelegatingAgent(SimpleElasticAgent):  # type: ignore[misc]
         silent = self._ledger.silent_neighbour(self._meeting.node_timeout)
         if silent is not None:
             name, seconds = self._ledger.members[silent].name, self._meeting.node_timeout
-            self._report_lost(
-                f"node {silent} ({name}) has not answered for {seconds:g} s: it is down or cut off"
-            )
+            self._report_lost(f"node {silent} ({name}) has not answered for {seconds:g} s: it is down or cut off")
         self.failure = self._ledger.first_failure()
         if self.failure:
             return self._failed(self.failure)
         if self._ledger.all_succeeded():
             self._ledger.leave()
-            return RunResult(
-                WorkerState.SUCCEEDED, {worker.global_rank: None for worker in worker_group.workers}
-            )
+            return RunResult(WorkerState.SUCCEEDED, {worker.global_rank: None for worker in worker_group.workers})
         return RunResult(WorkerState.HEALTHY)
 
     def _failed(self, failure: Failure) -> RunResult:

@@ -28,9 +28,7 @@ def main(arguments: list[str]) -> None:
     except UserError as error:
         launcher.send(Verdict(1, str(error)))
     except ImportError as error:
-        text = (
-            f"several nodes need torch.distributed in {sys.executable} ({error}); install it, or see --python"
-        )
+        text = f"several nodes need torch.distributed in {sys.executable} ({error}); install it, or see --python"
         launcher.send(Verdict(1, text))
     except Exception as error:
         launcher.send(Verdict(1, _explain(error, join.meeting)))
@@ -69,7 +67,5 @@ def _explain(error: Exception, meeting: Meeting) -> str:
     if kind == "RendezvousClosedError":
         return f"the job with --rdzv-id {meeting.run_id} has already ended; choose another id"
     if kind in ("DistNetworkError", "RendezvousConnectionError"):
-        return (
-            f"lost the master at {meeting.host}:{meeting.port}: its launcher has ended, or the node is down"
-        )
+        return f"lost the master at {meeting.host}:{meeting.port}: its launcher has ended, or the node is down"
     return f"the rendezvous at {meeting.host}:{meeting.port} failed: {kind}: {detail}"

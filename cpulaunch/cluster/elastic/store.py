@@ -40,9 +40,7 @@ def enter(meeting: Meeting) -> Venue:
     if meeting.options.get("store_type", "tcp") == "tcp":
         server = _serve(meeting)
         own_address, store_address = _wait_for_store(meeting, deadline)
-        endpoint = (
-            f"[{meeting.host}]:{meeting.port}" if ":" in meeting.host else f"{meeting.host}:{meeting.port}"
-        )
+        endpoint = f"[{meeting.host}]:{meeting.port}" if ":" in meeting.host else f"{meeting.host}:{meeting.port}"
     else:
         endpoint = meeting.host
     options.update(meeting.options, is_host=server is not None)
@@ -108,13 +106,9 @@ def _call_roll(meeting: Meeting, server: TCPStore | None, deadline: float) -> No
     store = server or TCPStore(meeting.host, meeting.port, timeout=timedelta(seconds=meeting.join_timeout))
     expected = int(store.get("cpulaunch/nodes"))
     if expected != meeting.max_nodes:
-        raise UserError(
-            f"--nnodes is {meeting.max_nodes} here and {expected} on the master; give all nodes the same"
-        )
+        raise UserError(f"--nnodes is {meeting.max_nodes} here and {expected} on the master; give all nodes the same")
     if store.add(f"cpulaunch/arrived/{meeting.node_rank}", 1) > 1:
-        raise UserError(
-            f"another node has already joined with --node-rank {meeting.node_rank}; give each its own"
-        )
+        raise UserError(f"another node has already joined with --node-rank {meeting.node_rank}; give each its own")
     store.add("cpulaunch/arrivals", 1)
     while store.add("cpulaunch/arrivals", 0) < expected:
         if time.monotonic() > deadline or store.add("cpulaunch/given-up", 0):

@@ -14,9 +14,7 @@ _JOB_VARIABLES = (*JOB_IDS, "FLUX_URI", NODE_GRANT)
 _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "FLUX_TASK_RANK", "SLURM_STEP_ID")
 
 
-def read_batch(
-    environ: Mapping[str, str], whole_node: bool = False, scheduler: str = "auto"
-) -> BatchJob | None:
+def read_batch(environ: Mapping[str, str], whole_node: bool = False, scheduler: str = "auto") -> BatchJob | None:
     if scheduler == "none" or not any(name in environ for name in _JOB_VARIABLES):
         return None
     from cpulaunch.probe.schedulers.jobs import find_job

@@ -63,16 +63,12 @@ def _settle(jobs: list[BatchJob], errors: list[UserError], environ: Mapping[str,
     if same_job or (jobs and jobs[0].scheduler == "flux" and (jobs[0] in here or "FLUX_JOB_ID" in environ)):
         return jobs[0]
     if len(here) == 1:
-        text = (
-            f"variables of several schedulers are set; following {here[0].scheduler}, whose job has this node"
-        )
+        text = f"variables of several schedulers are set; following {here[0].scheduler}, whose job has this node"
         return replace(here[0], notes=(*here[0].notes, Note("two-schedulers", text, warning=True)))
     if errors:
         raise errors[0]
     names = " and ".join(f"{job.scheduler} job {job.job_id}" for job in jobs)
-    raise UserError(
-        f"the variables of {names} are set; say which job this is, like --scheduler {jobs[0].scheduler}"
-    )
+    raise UserError(f"the variables of {names} are set; say which job this is, like --scheduler {jobs[0].scheduler}")
 
 
 def _lists_this_host(job: BatchJob, environ: Mapping[str, str]) -> bool:

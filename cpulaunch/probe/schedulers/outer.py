@@ -117,9 +117,7 @@ def _srun(environ: Mapping[str, str]) -> OuterRank:
     return replace(outer, env=env)
 
 
-def _variables(
-    outer: OuterRank, identity: str, node: int | None = None, nodes: int | None = None
-) -> dict[str, str]:
+def _variables(outer: OuterRank, identity: str, node: int | None = None, nodes: int | None = None) -> dict[str, str]:
     """torchrun's environment. MASTER_ADDR is left out where only rank 0 can know it."""
     digest = zlib.crc32(identity.encode(errors="replace"))
     variables = {

@@ -25,9 +25,7 @@ _TORQUE_VARIABLES = ("PBS_NUM_PPN", "PBS_NUM_NODES", "PBS_NP", "PBS_VNODENUM")
 
 
 def is_torque(environ: Mapping[str, str]) -> bool:
-    return "TORQUE" in environ.get("PBS_VERSION", "").upper() or any(
-        name in environ for name in _TORQUE_VARIABLES
-    )
+    return "TORQUE" in environ.get("PBS_VERSION", "").upper() or any(name in environ for name in _TORQUE_VARIABLES)
 
 
 def node_file_hosts(environ: Mapping[str, str]) -> list[str]:
@@ -52,9 +50,7 @@ def widen_torque_slots(job: BatchJob, environ: Mapping[str, str]) -> BatchJob:
     if _has_cpuset(job.job_id):
         note = Note("torque-cpuset", f"Torque grants {slots} and a cpuset: using the cpuset")
     elif holds_every_slot(query(environ, "pbsnodes", job.hosts[0].name) or "", job.job_id):
-        note = Note(
-            "torque-whole-node", f"pbsnodes shows that this job's {slots} are the whole node: using all of it"
-        )
+        note = Note("torque-whole-node", f"pbsnodes shows that this job's {slots} are the whole node: using all of it")
     else:
         text = f"keeping to the {slots} that Torque granted; if the node is yours alone, add --whole-node"
         return replace(job, notes=(*job.notes, Note("torque-slots", text, warning=True)))
@@ -84,9 +80,7 @@ def holds_every_slot(report: str, job_id: str) -> bool:
     for spans, owner in re.findall(r"([0-9][0-9,-]*)/([^,\s]+)", jobs[1]):
         if not _same_job(owner, job_id):
             return False
-        held += sum(
-            int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans)
-        )
+        held += sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans))
     return held >= int(total[1]) > 0
 
 
@@ -96,8 +90,7 @@ def read_openpbs(environ: Mapping[str, str]) -> BatchJob:
     listed = merge_slots(Counter(lines).items(), "PBS_NODEFILE")
     exact = _exec_hosts(query(environ, "qstat", "-f", job_id) or "") if len(lines) > 1 else {}
     hosts = tuple(
-        Host(name, exact.get(name.partition(".")[0].lower()) or max(count or 1, ncpus or 1))
-        for name, count in listed
+        Host(name, exact.get(name.partition(".")[0].lower()) or max(count or 1, ncpus or 1)) for name, count in listed
     )
     hosts = hosts or (Host(own_name(environ), ncpus),)
     threads_are_theirs = ncpus is not None and environ.get("OMP_NUM_THREADS") == environ["NCPUS"]

@@ -20,9 +20,7 @@ QUERY_SECONDS = 15
 
 def whole_number(text: str, source: str, least: int = 1) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or int(text) < least:
-        raise UserError(
-            f"{source}: {shown(text)} is not a whole number of {least} or more; correct or remove it"
-        )
+        raise UserError(f"{source}: {shown(text)} is not a whole number of {least} or more; correct or remove it")
     return int(text)
 
 

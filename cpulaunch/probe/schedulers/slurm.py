@@ -73,7 +73,5 @@ def read(environ: Mapping[str, str]) -> BatchJob:
         return BatchJob("slurm", job_id, hosts, hosts[position].cpus)
     if here or not hosts:
         return BatchJob("slurm", job_id, hosts, here or count_in(environ, "SLURM_CPUS_PER_TASK"))
-    elsewhere = Note(
-        "outside-allocation", f"this machine is not a node of Slurm job {job_id}; srun reaches them"
-    )
+    elsewhere = Note("outside-allocation", f"this machine is not a node of Slurm job {job_id}; srun reaches them")
     return BatchJob("slurm", job_id, hosts, None, notes=(elsewhere._replace(warning=len(hosts) == 1),))

@@ -140,9 +140,7 @@ def throttled(case: RankCase) -> Finding | None:
     advice = "Run no more threads than the quota pays for, or raise the container's CPU limit."
     if threads == case.threads:
         advice = "Fewer threads will not help: raise the container's CPU limit, and the thread count with it."
-    return Finding(
-        "throttled", "A CFS quota throttles the job", evidence, advice, _threads_flag(case, threads)
-    )
+    return Finding("throttled", "A CFS quota throttles the job", evidence, advice, _threads_flag(case, threads))
 
 
 def idle_cores(case: RankCase) -> Finding | None:
@@ -161,9 +159,7 @@ def idle_cores(case: RankCase) -> Finding | None:
         return None
     limit = case.view.environ.get("MKL_NUM_THREADS") or case.view.environ.get("OMP_NUM_THREADS", "")
     if not case.timed and limit.isdecimal() and int(limit) <= 0.65 * cores:
-        return _few_threads(
-            case, (busy, f"the environment limits torch to {counted(int(limit), 'thread')}"), cores
-        )
+        return _few_threads(case, (busy, f"the environment limits torch to {counted(int(limit), 'thread')}"), cores)
     helpers = ratio(case.use.run - case.use.main_run, case.use.main_run * (cores - 1))
     if helpers > 0.25:
         return None
@@ -174,20 +170,14 @@ def idle_cores(case: RankCase) -> Finding | None:
         "or use a larger batch, or ask for fewer cores."
     )
     if not case.timed:
-        advice += (
-            " torch.set_num_threads in the script looks the same from outside; --watch tells them apart."
-        )
+        advice += " torch.set_num_threads in the script looks the same from outside; --watch tells them apart."
     ranks = len(case.whole.ranks) * min(cores, 4)
-    return Finding(
-        "serial-phase", "Cores idle while one thread works", (busy, serial), advice, f"--ddp {ranks}"
-    )
+    return Finding("serial-phase", "Cores idle while one thread works", (busy, serial), advice, f"--ddp {ranks}")
 
 
 def _few_threads(case: RankCase, evidence: tuple[str, ...], cores: int) -> Finding:
     if _script_call(case):
         advice = "Take that call out, or let the planned count win over it."
-        return Finding(
-            "script-threads", "The script lowers the thread count", evidence, advice, "--force-threads"
-        )
+        return Finding("script-threads", "The script lowers the thread count", evidence, advice, "--force-threads")
     advice = "Use one compute thread per core."
     return Finding("few-threads", "Too few threads for the cores", evidence, advice, f"--threads {cores}")

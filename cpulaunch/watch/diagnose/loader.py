@@ -52,8 +52,7 @@ def _starved_from_outside(case: RankCase) -> Finding | None:
         return None
     needed = math.ceil(1.2 * case.use.worker_run / max(case.use.main_run, per_worker / 16))
     evidence = [
-        f"the workers are busy {percent(case.worker_demand)} of the time, "
-        f"the model {percent(case.main_demand)}",
+        f"the workers are busy {percent(case.worker_demand)} of the time, the model {percent(case.main_demand)}",
         f"about {needed} workers would keep up; there {'is' if case.workers == 1 else 'are'} {case.workers}",
     ]
     return _more_workers(case, evidence, needed)
@@ -74,9 +73,7 @@ def _more_workers(case: RankCase, evidence: list[str], needed: int) -> Finding:
         )
         flags = case.split(case.cpus)
     if _iterable(case):
-        advice = (
-            f"{_ITERABLE} {max(fitting, case.workers + 1)} in the script, if it shards its samples by worker."
-        )
+        advice = f"{_ITERABLE} {max(fitting, case.workers + 1)} in the script, if it shards its samples by worker."
         flags = case.split(max(fitting, 1))
     return Finding("starved-loader", "The loader starves the model", tuple(evidence), advice, flags)
 
@@ -108,9 +105,7 @@ def slow_storage(case: RankCase) -> Finding | None:
             f"{time_span(early.batch_blocked_seconds)} on I/O; the figures below are from after that",
         )
     if late.use.disk_read_bytes >= 2**20:
-        evidence.append(
-            f"{size(late.use.disk_read_bytes / late.seconds)}/s come from storage, not the page cache"
-        )
+        evidence.append(f"{size(late.use.disk_read_bytes / late.seconds)}/s come from storage, not the page cache")
     cpu_bound_at = late.cpus * late.batch_seconds / max(late.batch_cpu_seconds, 1e-6)
     return _overlap_reads(late, code, title, evidence, min(late.workers_needed, math.ceil(cpu_bound_at)))
 
@@ -142,9 +137,7 @@ def _overlap_reads(case: RankCase, code: str, title: str, evidence: list[str], n
     workers = min(needed, MAX_IO_WORKERS)
     relief = "Else copy the data to a local disk, or ask for enough memory to cache it."
     if _iterable(case):
-        advice = (
-            f"{_ITERABLE} {workers} in the script, if it shards its samples by worker. {_ONLY_IO} {relief}"
-        )
+        advice = f"{_ITERABLE} {workers} in the script, if it shards its samples by worker. {_ONLY_IO} {relief}"
         flags = "--prefetch 8"
     elif workers > case.workers:
         advice, flags = f"Overlap the reads. {_ONLY_IO} {relief}", f"--workers {workers}"
@@ -192,9 +185,7 @@ def restarts(case: RankCase) -> Finding | None:
         f"which is {percent(share)} of the time",
     )
     advice = "Keep the workers from one epoch to the next."
-    return Finding(
-        "worker-restarts", "Workers restart for every epoch", evidence, advice, "--persistent-workers"
-    )
+    return Finding("worker-restarts", "Workers restart for every epoch", evidence, advice, "--persistent-workers")
 
 
 def idle_workers(case: RankCase) -> Finding | None:
@@ -214,9 +205,7 @@ def idle_workers(case: RankCase) -> Finding | None:
     enough = max(2, math.ceil(1.5 * working))
     if enough > case.workers / 2:
         return None
-    evidence = (
-        f"{case.workers} workers each work {percent(working / case.workers)} of the time; {enough} would do",
-    )
+    evidence = (f"{case.workers} workers each work {percent(working / case.workers)} of the time; {enough} would do",)
     share = case.share
     kept_back = share is not None and share.threads < case.cores and len(share.loader_cpus) < len(share.cpus)
     flags = f"--workers {enough}" + (" --loader-cores 0" if kept_back else "")

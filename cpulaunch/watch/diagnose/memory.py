@@ -37,8 +37,7 @@ def page_faults(case: RankCase) -> Finding | None:
     if cpu_seconds < 0.5 or in_kernel < 0.15 or rate < 30_000 or faulted < 2 * case.view.rss_bytes:
         return None
     evidence = (
-        f"{percent(in_kernel)} of the CPU time is spent in the kernel, "
-        f"with {rate:,.0f} page faults per CPU second",
+        f"{percent(in_kernel)} of the CPU time is spent in the kernel, with {rate:,.0f} page faults per CPU second",
         f"{size(faulted)} were faulted in, by a process that holds {size(case.view.rss_bytes)}",
     )
     advice = "The allocator hands freed tensors back to the kernel after each step. Use one that keeps them."

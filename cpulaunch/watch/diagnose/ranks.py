@@ -59,9 +59,7 @@ def straggler(cases: list[RankCase]) -> Finding | None:
         advice = "Its share of the data is slower to load. Give every rank enough workers for that."
         flags = f"--workers {min(32, max(slow.workers_needed, slow.workers + 1))}"
     elif _resting_seconds(slow) > slow.use.main_run / 2:
-        evidence.append(
-            f"rank {rank} itself sleeps {percent(_resting_seconds(slow) / slow.seconds)} of the time"
-        )
+        evidence.append(f"rank {rank} itself sleeps {percent(_resting_seconds(slow) / slow.seconds)} of the time")
         advice = (
             "It waits on something of its own, such as logs or checkpoints on slow storage. "
             "Do that less often, "

@@ -42,10 +42,7 @@ def judge(history: History, frames: list[Frame]) -> Verdict:
     if whole.seconds < MIN_SECONDS or not views or too_few_steps:
         return Verdict(False, whole, (), ())
     masks = [history.scene.cpus_of(view) for view in views]
-    cases = [
-        RankCase.over(frames, history.scene, view, sharers=masks.count(mask))
-        for view, mask in zip(views, masks)
-    ]
+    cases = [RankCase.over(frames, history.scene, view, sharers=masks.count(mask)) for view, mask in zip(views, masks)]
     held_up = straggler(cases)
     by_code = {held_up.code: held_up} if held_up else {}
     for case in cases:
@@ -77,9 +74,7 @@ def _notes(history: History, whole: Frame, cases: list[RankCase]) -> tuple[str, 
     if strays := sum(history.scene.strays(case.view) for case in cases):
         notes.append(f"{strays} of the threads and workers ran outside their rank's planned CPUs.")
     if history.steps and whole.start > max(60, whole.seconds):
-        notes.append(
-            f"Training began after {time_span(whole.start)}; the timeline of --report shows that phase."
-        )
+        notes.append(f"Training began after {time_span(whole.start)}; the timeline of --report shows that phase.")
     sockets = {core.socket for core in history.scene.machine.cores_within(job_cpus)}
     if len(cases) == 1 and len(sockets) > 1 and cases[0].threads > cases[0].cores / len(sockets):
         notes.append(
