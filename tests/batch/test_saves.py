@@ -89,6 +89,20 @@ def test_a_file_written_without_torch_is_finished(start, tmp_path):
     assert pickle.loads((tmp_path / "state.pkl").read_bytes())[1] == "whole"
 
 
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_while_python_shuts_down_costs_neither_the_status_nor_a_buffer(start, tmp_path, number):
+    process = start(f"""
+        import os
+        class Late:
+            def __del__(self, kill=os.kill, pid=os.getpid(), log=open("log", "w")):
+                log.write("last words")
+                kill(pid, {int(number)})
+                log.close()
+        late = Late()
+    """)
+    assert (process.wait(PATIENCE), text_of(tmp_path / "log")) == (0, "last words")
+
+
 def test_a_handler_waits_for_the_save_in_progress_and_sigkill_leaves_the_previous_file(start, tmp_path):
     process = start("""
         import os, signal, torch

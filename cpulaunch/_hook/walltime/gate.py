@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
@@ -43,6 +44,12 @@ class Gate:
                 self._set_handler(number, self._arrive)
         signal.signal, signal.getsignal = self._signal, self._getsignal
         os.register_at_fork(after_in_child=self._reopen)
+        atexit.register(self._shield_shutdown)
+
+    def _shield_shutdown(self) -> None:
+        """Python drops its handlers before it closes files and unloads torch. A finished script would die there."""
+        for number in self._handlers.keys() & self._stop_signals:
+            self._set_handler(number, signal.SIG_IGN)
 
     def _reopen(self) -> None:
         handlers, self._handlers, self._held = self._handlers, {}, []
