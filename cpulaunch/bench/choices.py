@@ -70,6 +70,7 @@ def _accelerations(job: Job, traits: Mapping[str, Any]) -> Iterator[Choice]:
     if traits.get("convolutions", True) or traits["measure"] == "batches":
         yield Choice("channels_last", True, Prior(0.12, 0.25))
     yield Choice("flush_denormals", True, Prior(0.0, 0.03))
+    yield Choice("fast_mkl", True, Prior(0.15, 0.3))
     yield Choice("compile", True, Prior(0.0, 0.2), COMPILE_COST)
     if has_bf16(job.situation.machine):
         yield Choice("bf16", True, Prior(0.2, 0.4))

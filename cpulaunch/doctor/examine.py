@@ -54,7 +54,7 @@ def _launch_checks(job: Job) -> tuple[list[Check], list[Check]]:
         fix = "see the whole error with `cpulaunch python -c 'import torch'`"
         return [], [Check("placement", FAIL, f"the launch failed: {failure}", fix)]
     placed = [placement.placement(rank.rank, rank.share, saw) for rank, saw in zip(job.plan.ranks, seen)]
-    return [software.torch_build(seen[0], job.situation), software.openmp(seen[0], job)], placed
+    return [software.torch_build(seen[0], job.situation, job.plan.notes), software.openmp(seen[0], job)], placed
 
 
 def exit_status(checks: list[Check], strict: bool) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import difflib
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cpulaunch.doctor.check import INFO, OK, WARN, Check
 from cpulaunch.launch.job import Job
-from cpulaunch.model import Runtime, Situation
+from cpulaunch.model import Note, Runtime, Situation
 from cpulaunch.planner.install_hints import install_hint
 from cpulaunch.planner.openmp import NAMES
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, THREAD_VARIABLES, users_threads
@@ -23,7 +23,7 @@ _LOOK_ALIKES = {"OMP_NUM_TEAMS", "KMP_NUM_THREADS", "MKL_DOMAIN_NUM_THREADS", "O
 _ISA_LIMITS = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
 
 
-def torch_build(seen: Mapping[str, Any], situation: Situation) -> Check:
+def torch_build(seen: Mapping[str, Any], situation: Situation, notes: Iterable[Note] = ()) -> Check:
     libraries = [name for name in ("OpenMP", "MKL", "oneDNN") if seen["built_with"][name]]
     text = f"{seen['torch']} with {', '.join(libraries) or 'no math library'}"
     text += f", {seen['capability']} kernels" if seen["capability"] else ""
@@ -39,6 +39,8 @@ def torch_build(seen: Mapping[str, Any], situation: Situation) -> Check:
     if has_avx and seen["capability"] in ("DEFAULT", "NO AVX"):
         fix = "unset ATEN_CPU_CAPABILITY, or install a wheel from pytorch.org"
         return Check("torch", WARN, f"{text}, though the CPU has {max(has_avx)}", fix)
+    if "MKL" in libraries and any(note.code == "slow-mkl" for note in notes):
+        return Check("torch", INFO, f"{text}; MKL uses slower kernels on AMD processors", "--fast-mkl, or --fast")
     return Check("torch", OK, text)
 
 

@@ -29,6 +29,11 @@ def has_bf16(machine: Machine) -> bool:
     return "bf16" in machine.isa
 
 
+def holds_mkl_back(machine: Machine) -> bool:
+    """Whether MKL would leave this processor's vector instructions unused."""
+    return machine.system == "linux" and "AMD" in machine.model and "avx2" in machine.isa
+
+
 def auto_workers(share: Share) -> int:
     """One for each CPU that computes nothing. Without any, workers take their time from the model."""
     spare = len(set(share.loader_cpus) - set(share.compute_cpus))
@@ -41,6 +46,14 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
         names.remove("bf16")
         text = "--bf16: this CPU has no bf16 instructions and would be slower, so the job stays in fp32"
         notes.append(Note("no-bf16", text, warning=True))
+    if not holds_mkl_back(situation.machine):
+        names = [name for name in names if name != "fast_mkl"]
+        if settings.fast_mkl:
+            notes.append(
+                Note("not-amd", "--fast-mkl has no effect: it is for AMD processors with AVX2, on Linux", True)
+            )
+    elif "fast_mkl" not in names and settings.fast_mkl is None:
+        notes.append(Note("slow-mkl", "MKL uses slower kernels on AMD processors; --fast-mkl or --fast lifts that"))
     version = situation.runtime.torch_version
     if settings.ipex and version and version.split(".")[:2] != IPEX_TORCH.split("."):
         raise UserError(

@@ -16,7 +16,7 @@ from cpulaunch.profile.reading import Entry, read_entries
 HARMLESS = frozenset({
     "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory",
     "affinity", "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", "channels_last",
-    "fused_optimizer", "flush_denormals", "bf16", "ddp",
+    "fused_optimizer", "flush_denormals", "fast_mkl", "bf16", "ddp",
 })  # fmt: skip
 BUILT_IN = {"allocator": ("auto", "glibc", "system"), "omp": ("auto",)}
 

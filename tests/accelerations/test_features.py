@@ -11,8 +11,8 @@ def share(threads, spare=0):
     return Share(cpus, cpus[:threads], cpus[threads:] or cpus, threads, True)
 
 
-def plan(rank=None, isa=(), torch="2.13.0+cpu", **settings):
-    machine = Machine((), (), isa=frozenset(isa))
+def plan(rank=None, isa=(), torch="2.13.0+cpu", model="", **settings):
+    machine = Machine((), (), model, frozenset(isa))
     situation = Situation(machine, Grant(frozenset(), frozenset(), frozenset()), Runtime(torch_version=torch), {})
     return plan_features(Settings(**settings), situation, rank or share(2))
 
@@ -31,6 +31,22 @@ def test_nothing_is_on_by_default():
 )
 def test_accelerations(settings, use):
     assert plan(isa=["bf16"], **settings)[0]["accelerate"]["use"] == use
+
+
+@pytest.mark.parametrize(
+    ("model", "isa", "settings", "used", "codes"),
+    [
+        ("AMD EPYC 7742", ["avx2"], {"fast": True}, True, ["accelerations"]),
+        ("AMD EPYC 7742", ["avx2"], {}, False, ["slow-mkl"]),
+        ("AMD EPYC 7742", ["avx2"], {"fast_mkl": False}, False, []),
+        ("AMD Opteron 6380", [], {"fast": True}, False, ["accelerations"]),
+        ("Intel Xeon 8180", ["avx2"], {"fast_mkl": True}, False, ["not-amd"]),
+    ],
+)
+def test_mkl_is_only_told_on_amd(model, isa, settings, used, codes):
+    features, notes = plan(model=model, isa=isa, **settings)
+    assert ("fast_mkl" in features.get("accelerate", {"use": []})["use"]) == used
+    assert [note.code for note in notes] == codes
 
 
 def test_bf16_needs_the_instructions():

@@ -7,7 +7,7 @@ from cpulaunch.doctor import placement, software, system
 from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
 from cpulaunch.doctor.examine import exit_status
 from cpulaunch.launch.job import Job
-from cpulaunch.model import Runtime, Share
+from cpulaunch.model import Note, Runtime, Share
 from cpulaunch.planner.build import make_plan
 from cpulaunch.probe.root import Root
 from cpulaunch.settings import Settings
@@ -27,7 +27,7 @@ def test_a_real_examination_reads_placement_back_and_names_what_is_wrong(launch)
     report = json.loads(run.out)
     checks = {check["name"]: check for check in report["checks"]}
     assert (run.status, report["schema"], report["status"]) == (1, 1, "warn")
-    assert checks["torch"]["status"] == OK
+    assert checks["torch"]["status"] in (OK, INFO)  # on AMD it advises a flag
     assert checks["placement"]["summary"].endswith(("as planned", "other programs crowd them"))
     assert "OpenMP (lib" in checks["openmp"]["summary"]
     assert checks["variables"]["fix"] == "did you mean OMP_NUM_THREADS?"
@@ -93,6 +93,7 @@ def test_threads_that_gave_way_to_other_programs_are_no_failure():
 def test_torch_builds():
     with_avx = situation(machine()._replace(isa=frozenset({"avx2", "avx512"})))
     assert software.torch_build(SEEN, with_avx).status == OK
+    assert "--fast-mkl" in software.torch_build(SEEN, with_avx, [Note("slow-mkl", "")]).fix
     assert "the CPU has avx512" in software.torch_build({**SEEN, "capability": "DEFAULT"}, with_avx).summary
     bare = {**SEEN, "built_with": dict.fromkeys(SEEN["built_with"], False)}
     assert "without OpenMP and oneDNN" in software.torch_build(bare, with_avx).summary

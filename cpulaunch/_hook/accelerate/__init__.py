@@ -22,6 +22,10 @@ def install(config: dict[str, Any]) -> None:
         from . import denormals
 
         denormals.install()
+    if "fast_mkl" in use:
+        from . import mkl
+
+        mkl.install()
     if "fused_optimizer" in use:
         _once_torch_is_imported("fused")
     around = [name for name in AROUND_THE_MODEL if name in use]

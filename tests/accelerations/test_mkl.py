@@ -1,0 +1,61 @@
+import ctypes
+import platform
+import sys
+
+import pytest
+
+from cpulaunch._hook.accelerate.elf import library_returning_one
+from cpulaunch.launch.hooks import hook_variables
+from cpulaunch.planner.features import holds_mkl_back
+from cpulaunch.probe.root import Root
+from cpulaunch.probe.topology import online_cpus, read_machine
+from tests.accelerations.support import CPULAUNCH, run
+
+pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="MKL is for x86-64")
+# The hook alone, since the planner leaves it out on Intel's processors.
+HOOK = hook_variables({"accelerate": {"use": ["fast_mkl"], "quiet": False}}, {})
+
+MULTIPLIES = """
+import torch
+a, b = torch.randn(300, 500), torch.randn(500, 200)
+print(((a @ b).double() - torch.from_numpy(a.double().numpy() @ b.double().numpy())).abs().max().item())
+"""
+ASKS = """
+import ctypes, os
+{before}
+import torch
+print(ctypes.CDLL(None).mkl_serv_intel_cpu_true())
+print(*[line.split()[1] for line in open("/proc/self/maps") if "[stack]" in line])
+"""
+
+
+@pytest.mark.parametrize("names", [("a",), ("ab", "b", "a"), tuple(f"function_{n}" for n in range(300))])
+def test_the_library_has_its_functions_and_no_others(tmp_path, names):
+    (tmp_path / "one.so").write_bytes(library_returning_one(names))
+    library = ctypes.CDLL(str(tmp_path / "one.so"))
+    assert [library[name]() for name in names] == [1] * len(names)
+    assert not hasattr(library, "function")
+
+
+@pytest.mark.parametrize("before", ["", "del os.memfd_create"])
+def test_the_answer_is_there_before_torch_and_the_stack_stays_unexecutable(tmp_path, before):
+    done = run([sys.executable, "-c", ASKS.format(before=before)], tmp_path, HOOK)
+    assert (done.stdout.split(), done.stderr) == (["1", "rw-p"], "")
+
+
+def test_a_refusal_costs_one_line(tmp_path):
+    refuses = "import os; os.memfd_create = lambda name: os.open(name, os.O_RDONLY)"
+    done = run([sys.executable, "-c", refuses + MULTIPLIES], tmp_path, HOOK)
+    assert done.stderr.startswith("cpulaunch: --fast-mkl cannot load") and done.stderr.count("\n") == 1
+    assert float(done.stdout) < 1e-3
+
+
+def test_on_amd_mkl_takes_its_vector_kernels_and_is_still_right(tmp_path):
+    if not holds_mkl_back(read_machine(Root(), online_cpus(Root()))):
+        pytest.skip("needs an AMD processor")
+    (tmp_path / "job.py").write_text(MULTIPLIES)
+    plain, fast = (
+        run([*CPULAUNCH, *flag, "job.py"], tmp_path, {"MKL_VERBOSE": "1"}).stdout for flag in ([], ["--fast"])
+    )
+    assert ("Vector Extensions" in plain, "Vector Extensions" in fast) == (False, True)
+    assert float(fast.split()[-1]) < 1e-3
