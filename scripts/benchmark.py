@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import MODELS, REAL_MODELS, Options
 
-SUITES = ("startup", "tuning", "single", "memory", "ddp", "nodes", "verdicts", "watching")
+SUITES = ("startup", "tuning", "single", "loss", "memory", "ddp", "nodes", "verdicts", "watching")
 
 
 def names(text):

@@ -2,11 +2,16 @@
 
 from benchmarks.harness import CPULAUNCH, PYTHON, Options, Variant, interleave, print_ratios
 from benchmarks.peers import installed_libraries, run_cpu
+from cpulaunch.planner.features import holds_mkl_back
+from cpulaunch.probe.root import Root
+from cpulaunch.probe.topology import online_cpus, read_machine
 
 
 def run(options: Options) -> None:
     launcher = (*CPULAUNCH, "--profile", "none")
     variants = {"cpulaunch": Variant(launcher), "--fast": Variant((*launcher, "--fast"))}
+    if holds_mkl_back(read_machine(Root(), online_cpus(Root()))):
+        variants["--fast-mkl"] = Variant((*launcher, "--fast-mkl"))
     if all((options.folder / f"{model}.toml").exists() for model in options.models):
         variants["tuned"] = Variant((*CPULAUNCH, "--profile", str(options.folder / "{model}.toml")))
     for name in sorted({"jemalloc", "tcmalloc", "mimalloc"} & set(installed_libraries())):
