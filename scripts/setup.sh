@@ -1,4 +1,4 @@
-# Sourced by scripts/example and scripts/test: makes .venv in the checkout and installs into it.
+# Sourced by scripts/example, test and benchmark: makes .venv in the checkout and installs into it.
 # PYTHON chooses the Python that it is made from.
 
 cd "$(dirname "$0")/.."
