@@ -68,6 +68,8 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                     if value != users_value(situation, name)
                 },
             }
+            if mode in ("ddp", "outer"):
+                hooks["gloo"] = {"single_thread": share.threads == 1}
             if allocator.name != "system":
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
                 hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
