@@ -100,9 +100,15 @@ def _entry(table: dict[str, Any], source: _Source, line: int) -> Entry:
     return Entry(keys.get("script"), keys.get("args", ()), keys.get("machine"), settings, line)
 
 
+def with_plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces, which TOML allows only in strings and comments."""
+    kept = r"""("(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#.*)"""  # an unclosed quote matches too, to stay linear
+    return re.sub(kept + "|[\u00a0\u202f\u3000]", lambda found: found[1] or " ", text)
+
+
 def _parse_toml(text: str, path: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(with_plain_spaces(text))
     except (ValueError, RecursionError) as error:
         found = re.search(r" \(at line (\d+)", str(error))
         line = found[1] if found else text.rstrip().count("\n") + 1

@@ -11,7 +11,7 @@ from typing import Any
 import tomlkit
 
 from cpulaunch.errors import UserError
-from cpulaunch.profile.reading import MAX_BYTES, SETTING_KEYS, VERSION, field_name, parse_entries
+from cpulaunch.profile.reading import MAX_BYTES, SETTING_KEYS, VERSION, field_name, parse_entries, with_plain_spaces
 from cpulaunch.settings import OPTIONS
 from cpulaunch.textfile import read_text
 
@@ -85,7 +85,7 @@ def with_entry(
     if (script, args, machine) not in keys:
         entry = {"script": script, "args": list(args), "machine": machine, **values}
         return f"{text.rstrip()}\n\n[[profile]]\n{tomlkit.dumps(entry)}"
-    document: Any = tomlkit.parse(text)
+    document: Any = tomlkit.parse(with_plain_spaces(text))
     table = document["profile"][max(i for i, key in enumerate(keys) if key == (script, args, machine))]
     for key in list(table):
         name = field_name(key)

@@ -79,3 +79,8 @@ def test_auto_workers_fit_the_cores(threads, spare, workers):
 def test_bad_values_name_the_flag(name, text):
     with pytest.raises(UserError, match=f"^--{name}: .*use"):
         OPTIONS[name].read(text)
+
+
+def test_a_launch_names_its_accelerations(launch):
+    run = launch("--fast", "--no-channels-last", "--no-fast-mkl", "job.py", script="").succeeds()
+    assert run.err.endswith("accelerations: fused-optimizer, flush-denormals\n")

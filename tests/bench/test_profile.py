@@ -103,6 +103,11 @@ def test_files_as_users_type_them(project, encoding):
     }
 
 
+def test_no_break_spaces_are_spaces_except_in_strings(project):
+    text = '[[profile]] # it\'s\n\u00a0threads\u00a0=\u202f1\nenv = {\u00a0A = "a\\"\u00a0b" }'
+    assert found(text.encode()) == {"threads": 1, "env": (("A", 'a"\u00a0b'),)}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
