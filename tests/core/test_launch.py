@@ -85,3 +85,15 @@ def test_the_loss_is_plain_pythons(launch):
     words = [REPOSITORY / "scripts/workloads/train.py", "mlp", "--steps", 20]
     ours, plain = launch(*words), launch(*words, command=[sys.executable])
     assert ours.succeeds().out.split()[-1] == plain.succeeds().out.split()[-1]
+
+
+def test_the_hooks_threads_run_before_the_script_can_end(launch):
+    script = """
+        import _thread
+        from _cpulaunch_hook import pulse
+        sys.setswitchinterval(1000)
+        before = _thread._count()
+        pulse.repeat(lambda: 1000)
+        print(_thread._count() - before)
+    """
+    assert launch("job.py", script=script).succeeds().out == "1\n"
