@@ -58,7 +58,7 @@ class Search:
     def duration(self, mix: Mix) -> float:
         """Seconds that a trial of the mix will take. Compiling is quicker the second time."""
         slow = mix - self.without_slow_starts(mix)
-        ordinary = (time for other, time in self._durations if all(self.choices[i].cost == 1 for i in other))
+        ordinary = (time for other, time in self._durations if other == self.without_slow_starts(other))
         usual = statistics.median(ordinary)
         estimates = [usual]
         for index in slow:

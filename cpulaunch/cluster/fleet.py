@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -22,6 +21,7 @@ from cpulaunch.cluster.relay import Relay
 from cpulaunch.cluster.transports import Start
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
+from cpulaunch.launch.keeper import allow_files
 from cpulaunch.probe.programs import which
 from cpulaunch.probe.schedulers.hostlist import same_host
 from cpulaunch.probe.schedulers.reading import own_name, own_position
@@ -66,7 +66,7 @@ class Fleet:
             identity = str(self.own_rank)
             argv = self._agent(identity, transports.VARIABLE, [network.LOOPBACK])
             self._spawn(Start(argv, {identity: self.own_rank}, transports.VARIABLE, self._job.environ), local=True)
-        _allow_descriptors(4 * len(self._sites) + 256)
+        allow_files(4 * len(self._sites) + 256)
         for start in starts:
             self._spawn(start, local=False)
         self._relay = Relay([process for _, process in self._running])
@@ -176,9 +176,3 @@ def _is_pipe(descriptor: int) -> bool:
     except OSError:
         return False
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
-
-
-def _allow_descriptors(needed: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

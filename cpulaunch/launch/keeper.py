@@ -38,7 +38,7 @@ def supervise(
     With `orders_fd`, real signals are ignored. Each byte read from it is a signal to forward instead, and
     0 or its end stops the job. `on_failure(status, summary)` is called as soon as the first failure is known.
     """
-    _allow_files(len(children) * _FILES_PER_CHILD + 64)
+    allow_files(len(children) * _FILES_PER_CHILD + 64)
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a pipe would become a closed stream
         os.set_inheritable(spare, True)
     os.close(spare)
@@ -148,7 +148,7 @@ def _supervise(
         os._exit(status)
 
 
-def _allow_files(count: int) -> None:
+def allow_files(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
