@@ -10,7 +10,3 @@ def say(text: str) -> None:
     # One write, so that the lines of many launchers never tear. A closed stderr must not end a job.
     with contextlib.suppress(OSError):
         os.write(2, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cpulaunch.batch.schedulers.base import RESTART_COUNT, Scheduler
 from cpulaunch.errors import UserError
-from cpulaunch.textfile import read_text
+from cpulaunch.files import read_text
+from cpulaunch.schedulers.base import RESTART_COUNT, Scheduler
 
 VERSION = 1
 _KEEP_SECONDS = 90 * 86400

@@ -8,7 +8,7 @@ import queue
 import signal
 from collections.abc import Callable, Collection
 
-from cpulaunch.launch import processes
+from cpulaunch.process import tree
 from cpulaunch.watch.standin import run_to_status
 
 _ORPHAN_POLL_SECONDS = 0.1
@@ -21,13 +21,13 @@ class Child:
         self._wrapper_killed = False
         caught = {*signals, signal.SIGCHLD}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, caught)
-        processes.adopt_orphans()
+        tree.adopt_orphans()
         parent = os.getpid()
         # Such as a `tee` that the job script started before its exec.
-        self._inherited = set(processes.descendants(parent))
+        self._inherited = set(tree.descendants(parent))
         self.pid = os.fork()
         if self.pid == 0:
-            processes.die_with_parent(signal.SIGKILL)
+            tree.die_with_parent(signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os._exit(run_to_status(run) if os.getppid() == parent else 1)
         for number in caught:
@@ -56,9 +56,9 @@ class Child:
 
     def _reap(self) -> None:
         shells: set[int] = set()
-        for pid, status in processes.reap(shells):
+        for pid, status in tree.reap(shells):
             if pid == self.pid:
-                self.status = processes.shell_status(status)
+                self.status = tree.shell_status(status)
                 self._wrapper_killed = os.WIFSIGNALED(status) and pid in shells
 
     def has_ended(self, stopping: bool) -> bool:
@@ -67,13 +67,13 @@ class Child:
         return self.status is not None and not (stopping and self._wrapper_killed and self._orphaned_pythons())
 
     def _orphaned_pythons(self) -> list[int]:
-        table = processes.process_table()
+        table = tree.process_table()
         orphans = {pid for pid, process in table.items() if process.parent == os.getpid()} - self._inherited
-        return [python for orphan in orphans for python in processes.pythons_of(orphan, table)]
+        return [python for orphan in orphans for python in tree.pythons_of(orphan, table)]
 
     def send(self, number: int) -> None:
-        targets = processes.signal_targets(self.pid) if self.status is None else []
-        processes.send(targets or self._orphaned_pythons(), number)
+        targets = tree.signal_targets(self.pid) if self.status is None else []
+        tree.send(targets or self._orphaned_pythons(), number)
 
     def kill_all(self) -> None:
-        processes.kill_descendants(sparing=self._inherited)
+        tree.kill_descendants(sparing=self._inherited)

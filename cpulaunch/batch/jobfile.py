@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpulaunch.batch.commands import CommandFailed
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import Scheduler
 from cpulaunch.batch.script import MAX_BYTES, SIGNATURE, render
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.target import choose_python
 from cpulaunch.model import Target
+from cpulaunch.schedulers.base import Scheduler
+from cpulaunch.schedulers.commands import CommandFailed
+from cpulaunch.schedulers.request import Request
 from cpulaunch.settings import to_flags
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from cpulaunch.batch.chain import Chain, Link
 from cpulaunch.batch.child import Child
-from cpulaunch.batch.commands import CommandFailed
-from cpulaunch.batch.schedulers.base import (
+from cpulaunch.console import say
+from cpulaunch.schedulers.base import (
     REQUEUE_STATUS,
     UNFINISHED,
     Handover,
@@ -19,7 +19,7 @@ from cpulaunch.batch.schedulers.base import (
     Stop,
     signal_numbers,
 )
-from cpulaunch.console import say
+from cpulaunch.schedulers.commands import CommandFailed
 
 RECHECK_SECONDS = 60  # a limit can be raised, and preemption lowers it
 _MAX_RESERVE_SECONDS = 30

@@ -11,15 +11,15 @@ from dataclasses import replace
 
 from cpulaunch.batch.chain import Chain, Link
 from cpulaunch.batch.keeper import Keeper, Policy
-from cpulaunch.batch.request import default_margin
-from cpulaunch.batch.schedulers.base import RESTART_COUNT, Scheduler, signal_numbers
-from cpulaunch.batch.schedulers.known import named
 from cpulaunch.cluster.layout import sites_of
-from cpulaunch.console import counted, say
+from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
+from cpulaunch.formatting import clock, counted
 from cpulaunch.launch.job import Job, prepare
+from cpulaunch.schedulers.base import RESTART_COUNT, Scheduler, signal_numbers
+from cpulaunch.schedulers.registry import named
+from cpulaunch.schedulers.request import default_margin
 from cpulaunch.settings import Settings
-from cpulaunch.settings.walltime import clock
 from cpulaunch.stopping import DONE_FILE
 
 

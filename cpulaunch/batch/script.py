@@ -7,10 +7,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import Scheduler
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import Target
+from cpulaunch.schedulers.base import Scheduler
+from cpulaunch.schedulers.request import Request
 
 SIGNATURE = "# Written by cpulaunch batch"
 MAX_BYTES = 1 << 20  # Slurm refuses 4 MB, and the kernel a command of 2 MB

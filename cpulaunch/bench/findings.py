@@ -15,7 +15,7 @@ from cpulaunch.bench import cells
 from cpulaunch.bench.observation import loss_shift
 from cpulaunch.bench.terminal import plain_table
 from cpulaunch.bench.tuning import Tuning, Values
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted
 from cpulaunch.settings import to_flags
 
 SCHEMA = 1

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cpulaunch.bench.family import STAND_IN
 from cpulaunch.errors import UserError, shown
+from cpulaunch.files import read_text
 from cpulaunch.launch.hooks import BOOT_DIR
 from cpulaunch.model import Target
-from cpulaunch.textfile import read_text
 
 NOTICE = (
     "trials run your real script with CPULAUNCH_TRIAL=1, and what it writes from Python is thrown away. "

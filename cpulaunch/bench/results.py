@@ -11,8 +11,7 @@ from typing import Any
 
 from cpulaunch.bench.observation import OK, Method, Observation
 from cpulaunch.errors import UserError
-from cpulaunch.profile.writing import write_atomically
-from cpulaunch.textfile import read_text
+from cpulaunch.files import read_text, write_atomically
 
 FORMAT = "cpulaunch-results"
 VERSION = 1

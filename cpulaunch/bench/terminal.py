@@ -17,16 +17,12 @@ from cpulaunch.bench import cells
 from cpulaunch.bench.analysis import Report
 from cpulaunch.bench.observation import OK, Observation
 from cpulaunch.console import say
+from cpulaunch.formatting import clock
 
 STYLES = {"faster": "green", "slower": "red", "equivalent": "cyan", "inconclusive": "yellow", "baseline": ""}
 BAR_WIDTH = 10
 LOG_WIDTH = 130
 Advance = Callable[[str, float, float], None]
-
-
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(max(0.0, seconds)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 def outcome(result: Observation) -> str:

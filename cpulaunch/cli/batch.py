@@ -55,9 +55,9 @@ def batch(
 ) -> None:
     """Write a job script for a scheduler, or submit it. With --requeue N it outlives its walltime."""
     from cpulaunch.batch import jobfile
-    from cpulaunch.batch.request import Request, default_margin, megabytes
-    from cpulaunch.batch.schedulers import known
     from cpulaunch.batch.script import default_name
+    from cpulaunch.schedulers import registry as known
+    from cpulaunch.schedulers.request import Request, default_margin, megabytes
     from cpulaunch.settings import OPTIONS
 
     invocation: Invocation = ctx.obj

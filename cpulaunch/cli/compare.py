@@ -15,8 +15,9 @@ from cpulaunch.bench.variants import Variant, read_variants
 from cpulaunch.cli import trial_options as shared
 from cpulaunch.cli.invocation import Invocation
 from cpulaunch.cli.split import split
-from cpulaunch.console import counted, say
+from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
+from cpulaunch.formatting import counted
 
 
 def _file(help: str) -> Any:

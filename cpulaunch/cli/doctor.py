@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from cpulaunch.console import counted
 from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
+from cpulaunch.formatting import counted
 
 _STYLES = {OK: "green", INFO: "blue", WARN: "yellow", FAIL: "bold red"}
 

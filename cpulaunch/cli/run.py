@@ -7,7 +7,8 @@ from functools import partial
 
 from cpulaunch import cpulist
 from cpulaunch.cli.invocation import Invocation
-from cpulaunch.console import counted, say
+from cpulaunch.console import say
+from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.start import start
 

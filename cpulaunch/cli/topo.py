@@ -9,7 +9,8 @@ from typing import Optional
 import typer
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted, say
+from cpulaunch.console import say
+from cpulaunch.formatting import counted
 from cpulaunch.model import JSON_SCHEMA, Core, Grant, Machine
 from cpulaunch.planner.split import group_by
 from cpulaunch.probe.survey import open_root, read_hardware

@@ -23,8 +23,8 @@ from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.keeper import allow_files
 from cpulaunch.probe.programs import which
-from cpulaunch.probe.schedulers.hostlist import same_host
-from cpulaunch.probe.schedulers.reading import own_name, own_position
+from cpulaunch.schedulers.hostlist import same_host
+from cpulaunch.schedulers.reading import own_name, own_position
 
 EXIT_SECONDS = 5.0
 # What a Python from a module or a conda environment may need in order to start at all.

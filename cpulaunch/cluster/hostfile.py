@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
-from cpulaunch.probe.schedulers.reading import read_node_file, whole_number
+from cpulaunch.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
+from cpulaunch.schedulers.reading import read_node_file, whole_number
 from cpulaunch.settings.ranks import MAX_RANKS
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from cpulaunch.cluster.hostfile import read_hostfile
 from cpulaunch.cluster.messages import Meeting
-from cpulaunch.console import counted
 from cpulaunch.errors import UserError
+from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Host, Note
-from cpulaunch.probe.schedulers.hostlist import same_host
+from cpulaunch.schedulers.hostlist import same_host
 from cpulaunch.settings import Settings
 from cpulaunch.settings.nodes import rendezvous_options, split_endpoint
 

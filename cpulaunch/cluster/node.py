@@ -11,7 +11,8 @@ from cpulaunch.cluster import messages, network
 from cpulaunch.cluster.crew import Crew
 from cpulaunch.cluster.link import STOP_SIGNALS, Clock, Inbox, Link, start_helper
 from cpulaunch.cluster.messages import Meeting, Verdict
-from cpulaunch.console import counted, say
+from cpulaunch.console import say
+from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import ABORT
 from cpulaunch.planner.world import World

@@ -14,9 +14,9 @@ from cpulaunch.cluster import cards, network
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
 from cpulaunch.model import OuterRank
-from cpulaunch.probe.schedulers import slurm
-from cpulaunch.probe.schedulers.ancestors import mpi_launchers
-from cpulaunch.probe.schedulers.reading import query
+from cpulaunch.schedulers import slurm
+from cpulaunch.schedulers.ancestors import mpi_launchers
+from cpulaunch.schedulers.reading import query
 
 CARD_SECONDS = 60.0
 CALL_BACK_SECONDS = 30.0

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import Host
-from cpulaunch.probe.schedulers import pbs
+from cpulaunch.schedulers import pbs
 from cpulaunch.settings import Settings
 
 # Where an agent finds the secret. Never among its arguments, which every user of the node can read.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
 from cpulaunch.doctor.check import FAIL, INFO, OK, Check
+from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Share
 from cpulaunch.settings import OPTIONS, to_flags

@@ -8,13 +8,12 @@ import tempfile
 import time
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
 from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
+from cpulaunch.formatting import counted, percent, size
 from cpulaunch.model import Situation
 from cpulaunch.probe.root import Root
 from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import ratio
-from cpulaunch.watch.words import percent, size
 
 _ROOMY_BYTES = 1 << 30
 _ENOUGH_FILES = 4096

@@ -6,9 +6,9 @@ import signal
 import time
 from typing import NamedTuple
 
-from cpulaunch.launch.output import Stream
 from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.root import Root
+from cpulaunch.process.output import Stream
 
 # A rank that fails closes its connections first and exits last, so its peers can die before it does.
 _CAUSE_SECONDS = 5.0

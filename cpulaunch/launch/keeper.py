@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from cpulaunch.errors import UserError
-from cpulaunch.launch import processes
 from cpulaunch.launch.child import Child
 from cpulaunch.launch.supervisor import ABORT, FORWARDED, Outcome, Supervisor
+from cpulaunch.process import tree
 from cpulaunch.settings import Settings
 
 _FILES_PER_CHILD = 4
@@ -44,8 +44,8 @@ def supervise(
     os.close(spare)
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # which would discard exit statuses
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    processes.adopt_orphans()
-    others = set(processes.descendants(os.getpid()))
+    tree.adopt_orphans()
+    others = set(tree.descendants(os.getpid()))
     (orders, send_order), (reports, send_report) = os.pipe(), os.pipe()
     # nohup and `&` ignore signals on purpose, and the ranks inherit that.
     heard = [n for n in (*FORWARDED, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN]
@@ -71,9 +71,9 @@ def supervise(
     finally:
         os.close(send_order)
         os.close(reports)
-        status = processes.shell_status(os.waitpid(pid, 0)[1])
+        status = tree.shell_status(os.waitpid(pid, 0)[1])
         if status:
-            processes.kill_descendants(sparing=others)
+            tree.kill_descendants(sparing=others)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -127,7 +127,7 @@ def _supervise(
     status = 1
     try:
         os.setsid()  # a KILL for the launcher's whole group must leave someone to clean up
-        processes.adopt_orphans()
+        tree.adopt_orphans()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
         supervisor = Supervisor(settings, orders, lambda *failure: report("failure", *failure), in_batch_job)
         report("outcome", *supervisor.run(children, attempt))

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cpulaunch.launch import processes
 from cpulaunch.launch.child import Child, spawn
 from cpulaunch.launch.echoes import Echoes
 from cpulaunch.launch.failure import Death, FirstFailure
 from cpulaunch.launch.logs import open_logs
-from cpulaunch.launch.output import BACKLOG_BYTES, Stream, open_sinks
+from cpulaunch.process import tree
+from cpulaunch.process.output import BACKLOG_BYTES, Stream, open_sinks
 from cpulaunch.settings import Settings
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -82,7 +82,7 @@ class Supervisor:
                 self._turn()
             self._linger()
         finally:
-            processes.kill_descendants()
+            tree.kill_descendants()
         self._finish_output()
         return Outcome(self._failure.status, self._failure.summary, self._signalled)
 
@@ -134,7 +134,7 @@ class Supervisor:
                 self._say(
                     f"killing {', '.join(alive)}; --grace {self._settings.grace:g}s sets how long a stop may take"
                 )
-            processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
+            tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
 
     def _relay(self, descriptor: int, stream: Stream, pause: bool = True) -> bool:
         """Whether there may be more to read at once."""
@@ -162,11 +162,11 @@ class Supervisor:
                 self._stop()
             elif number in (signal.SIGTSTP, signal.SIGCONT):
                 pause = signal.SIGSTOP if number == signal.SIGTSTP else signal.SIGCONT
-                processes.send(processes.descendants(os.getpid()), pause)
+                tree.send(tree.descendants(os.getpid()), pause)
             elif number == signal.SIGKILL or (number == signal.SIGINT and number in self._stop_signals):
                 # The launcher is dead, or a second Ctrl-C has no patience for --grace.
                 self._stop_signals.append(number)
-                processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
+                tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
             else:
                 self._signalled = True
                 self._forward(number)
@@ -179,10 +179,10 @@ class Supervisor:
         self._echoes.ordered(number, time.monotonic())
 
     def _send(self, number: int) -> None:
-        table = processes.process_table()
+        table = tree.process_table()
         for running in self._running:
-            targets = processes.signal_targets(running.pid, table) if running.status is None else running.orphans
-            processes.send(targets, number)
+            targets = tree.signal_targets(running.pid, table) if running.status is None else running.orphans
+            tree.send(targets, number)
             running.signalled.update(targets)
 
     def _stop(self) -> None:
@@ -191,21 +191,21 @@ class Supervisor:
 
     def _reap(self) -> None:
         shells: set[int] = set()
-        exits = dict(processes.reap(shells))
+        exits = dict(tree.reap(shells))
         for running in self._running:
             if running.pid in exits and running.status is None:
-                running.status = processes.shell_status(exits[running.pid])
+                running.status = tree.shell_status(exits[running.pid])
                 # A wrapper dies of a scheduler's signal at once, while its Python is still saving. But
                 # the Pythons that a dead Python leaves are only its workers.
                 if running.pid in shells and -os.waitstatus_to_exitcode(exits[running.pid]) in FORWARDED:
-                    running.orphans = processes.pythons_of(running.pid)
+                    running.orphans = tree.pythons_of(running.pid)
                     if running.pid in running.signalled:  # it started a Python just as we looked for one
-                        processes.send(set(running.orphans) - running.signalled, running.status - 128)
+                        tree.send(set(running.orphans) - running.signalled, running.status - 128)
                 if not running.orphans:
                     self._ended(running, running.status)
             elif running.orphans:
-                statuses = [processes.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
-                running.orphans = [pid for pid in running.orphans if pid not in exits and processes.exists(pid)]
+                statuses = [tree.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
+                running.orphans = [pid for pid in running.orphans if pid not in exits and tree.exists(pid)]
                 if not running.orphans:
                     self._ended(running, max(statuses, default=running.status or 0))
 
@@ -219,7 +219,7 @@ class Supervisor:
     def _linger(self) -> None:
         """Helpers such as `tee` or a log uploader get a moment to finish after the last rank."""
         deadline = time.monotonic() + _LINGER_SECONDS
-        while not self._failure.status and processes.descendants(os.getpid()) and time.monotonic() < deadline:
+        while not self._failure.status and tree.descendants(os.getpid()) and time.monotonic() < deadline:
             self._turn(longest=0.02)
 
     def _finish_output(self) -> None:

@@ -7,8 +7,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
 from cpulaunch.errors import UserError
+from cpulaunch.formatting import counted
 from cpulaunch.model import Core, Note, OuterRank, Share, Situation
 from cpulaunch.planner import split
 from cpulaunch.planner.selection import names_cpus, select_cpus

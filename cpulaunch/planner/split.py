@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
 from cpulaunch.errors import UserError
+from cpulaunch.formatting import counted
 from cpulaunch.model import Core, Note
 
 Item = TypeVar("Item")

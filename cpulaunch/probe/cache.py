@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from cpulaunch.files import write_atomically
+
 
 def _stamp(path: str) -> str:
     try:
@@ -31,7 +33,5 @@ def remembered(environ: Mapping[str, str], question: str, files: Sequence[str], 
     if answer is not None:
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
-                json.dump({key: answer}, file)
-            os.replace(file.name, path)
+            write_atomically(path, json.dumps({key: answer}))
     return answer

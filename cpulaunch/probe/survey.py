@@ -12,8 +12,8 @@ from cpulaunch.probe.grant import read_grant
 from cpulaunch.probe.portable import read_portable
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.runtime import LIBRARIES, read_runtime
-from cpulaunch.probe.schedulers.detect import read_batch, read_outer_rank
 from cpulaunch.probe.topology import online_cpus, read_machine
+from cpulaunch.schedulers.detect import read_batch, read_outer_rank
 from cpulaunch.settings import Settings
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted
 from cpulaunch.model import Grant, Machine, Target
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")

@@ -7,8 +7,8 @@ import sys
 from typing import Any, NamedTuple
 
 from cpulaunch.errors import UserError, nearest, shown
+from cpulaunch.files import read_text
 from cpulaunch.settings import OPTIONS
-from cpulaunch.textfile import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

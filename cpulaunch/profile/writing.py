@@ -11,35 +11,15 @@ from typing import Any
 import tomlkit
 
 from cpulaunch.errors import UserError
+from cpulaunch.files import read_text, write_atomically
 from cpulaunch.profile.reading import MAX_BYTES, SETTING_KEYS, VERSION, field_name, parse_entries, with_plain_spaces
 from cpulaunch.settings import OPTIONS
-from cpulaunch.textfile import read_text
 
 NEW_FILE = f"""\
 # Settings for cpulaunch, by script and kind of machine. Any flag can be a key; edit freely.
 version = {VERSION}
 """
 LOCK_PATIENCE = 10.0
-
-
-def write_atomically(path: str, text: str) -> None:
-    """A reader, or a crash, sees the old file or the new one."""
-    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout or a pipe
-        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-            stream.write(text)
-        return
-    path = os.path.realpath(path)
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.write(text)
-        with contextlib.suppress(FileNotFoundError):
-            os.chmod(draft, os.stat(path).st_mode & 0o777)
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
 
 
 @contextlib.contextmanager
@@ -105,6 +85,6 @@ def save_entry(
             text = read_text(path, "profile", MAX_BYTES) if os.path.exists(path) else ""
             updated = with_entry(text if text.strip() else NEW_FILE, path, script, args, machine, settings, note)
             parse_entries(updated, path)  # Never leave a file that would stop the next launch.
-            write_atomically(path, updated)
+            write_atomically(path, updated, 0o644, 0o644)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}; choose another place with --profile") from None

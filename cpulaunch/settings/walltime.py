@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from cpulaunch.errors import shown
+from cpulaunch.formatting import clock
 from cpulaunch.settings.option import choice, number, option, text
 
 YEAR = 366 * 86400
@@ -29,11 +30,6 @@ def walltime(value: str) -> int:
             if 1 <= seconds <= YEAR:
                 return seconds
     raise ValueError(f"{shown(value)} is not a time from a second to a year; use one like 24:00:00, 2-00:00:00 or 36h")
-
-
-def clock(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{second:02}"
 
 
 def _margin(value: str) -> int:

@@ -27,13 +27,3 @@ def _is_report_or_empty(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(400)
     return not head or FORMAT.encode() in head
-
-
-def replace_file(path: Path, text: str) -> None:
-    """A kill in mid-write leaves the earlier report whole."""
-    draft = path.with_name(f".{FORMAT}-{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -9,9 +9,9 @@ from html import escape
 from typing import NamedTuple
 
 from cpulaunch import cpulist
+from cpulaunch.formatting import clock, percent, size, time_span
 from cpulaunch.watch.report import Json
 from cpulaunch.watch.summary import WORKER_STATES
-from cpulaunch.watch.words import clock, percent, size, time_span
 
 _LEFT, _PLOT_WIDTH, _PLOT_HEIGHT, _TOP = 84, 856, 110, 8
 _MAX_RANK_CHARTS = 8

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cpulaunch import cpulist
+from cpulaunch.files import write_atomically
 from cpulaunch.watch import summary
-from cpulaunch.watch.destination import FORMAT, replace_file
+from cpulaunch.watch.destination import FORMAT
 from cpulaunch.watch.diagnose.verdict import Verdict
 from cpulaunch.watch.frames import Frame, RankView, Tally, ratio
 from cpulaunch.watch.history import History
@@ -22,11 +23,11 @@ Json = dict[str, Any]
 def write_report(path: Path, history: History, verdict: Verdict, status: int | None) -> None:
     report = as_json(history, verdict, status)
     if path.suffix.lower() == ".json":
-        replace_file(path, json.dumps(report, indent=1) + "\n")
+        write_atomically(path, json.dumps(report, indent=1) + "\n")
     else:
         from cpulaunch.watch.page import page
 
-        replace_file(path, page(report))
+        write_atomically(path, page(report))
 
 
 def as_json(history: History, verdict: Verdict, status: int | None) -> Json:

@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
+from cpulaunch.formatting import clock, counted, percent, printable, size, time_span
 from cpulaunch.watch.diagnose.case import Finding
 from cpulaunch.watch.diagnose.verdict import MIN_SECONDS, MIN_STEPS, Verdict
 from cpulaunch.watch.frames import Frame, Tally, WorkerView, ratio
 from cpulaunch.watch.history import START_SECONDS, History
-from cpulaunch.watch.words import clock, percent, printable, size, time_span
 
 WORKER_STATES = {"busy": "busy", "idle": "idle", "disk": "waiting for disk"}
 _WIDTH = 100

@@ -11,14 +11,13 @@ from rich.console import Console
 from rich.text import Text
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
+from cpulaunch.formatting import clock, counted, percent, printable, size
 from cpulaunch.model import Core
 from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose.verdict import Verdict
 from cpulaunch.watch.frames import Frame, RankView, Tally, total
 from cpulaunch.watch.history import History
 from cpulaunch.watch.scene import Scene
-from cpulaunch.watch.words import clock, percent, printable, size
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _LABEL = 10

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpulaunch.batch import script
-from cpulaunch.batch.request import Request, megabytes
-from cpulaunch.batch.schedulers import known
 from cpulaunch.errors import UserError
+from cpulaunch.formatting import clock
 from cpulaunch.model import Target
+from cpulaunch.schedulers import registry as known
+from cpulaunch.schedulers.request import Request, megabytes
 from cpulaunch.settings import OPTIONS
-from cpulaunch.settings.walltime import YEAR, clock, walltime
+from cpulaunch.settings.walltime import YEAR, walltime
 from tests.batch.support import CPULAUNCH, write
 
 GOLDEN = Path(__file__).with_name("golden")

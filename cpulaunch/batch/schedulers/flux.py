@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import shlex
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import RESTART_COUNT, Handover, Scheduler, checked_name, given
 from cpulaunch.errors import UserError
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import RESTART_COUNT, Handover, Scheduler, checked_name, given
+from cpulaunch.schedulers.request import Request
 
 _UNLIMITED = 2**31 - 1
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import (
+from cpulaunch.console import say
+from cpulaunch.errors import UserError
+from cpulaunch.formatting import clock
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import (
     REQUEUE_STATUS,
     Handover,
     Scheduler,
@@ -20,9 +22,7 @@ from cpulaunch.batch.schedulers.base import (
     clock_seconds,
     given,
 )
-from cpulaunch.console import say
-from cpulaunch.errors import UserError
-from cpulaunch.settings.walltime import clock
+from cpulaunch.schedulers.request import Request
 
 
 class GridEngine(Scheduler):

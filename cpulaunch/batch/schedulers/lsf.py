@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import REQUEUE_STATUS, Handover, Scheduler, checked_name, given
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import REQUEUE_STATUS, Handover, Scheduler, checked_name, given
+from cpulaunch.schedulers.request import Request
 
 
 class Lsf(Scheduler):

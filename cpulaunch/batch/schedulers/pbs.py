@@ -12,9 +12,10 @@ from typing import ClassVar
 
 import psutil
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import (
+from cpulaunch.formatting import clock
+from cpulaunch.probe.programs import which
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import (
     RESTART_COUNT,
     Handover,
     Scheduler,
@@ -22,8 +23,7 @@ from cpulaunch.batch.schedulers.base import (
     clock_seconds,
     given,
 )
-from cpulaunch.probe.programs import which
-from cpulaunch.settings.walltime import clock
+from cpulaunch.schedulers.request import Request
 
 _COPIED_ATTRIBUTES = {"Job_Name": "-N", "Account_Name": "-A", "Join_Path": "-j"}
 

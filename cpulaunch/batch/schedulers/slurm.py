@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
-from cpulaunch.batch.schedulers.base import Handover, Scheduler, Stop, clock_seconds, given
-from cpulaunch.settings.walltime import clock
+from cpulaunch.formatting import clock
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import Handover, Scheduler, Stop, clock_seconds, given
+from cpulaunch.schedulers.request import Request
 
 _MAX_SIGNAL_SECONDS = 65535
 _SIGNAL_EARLY_SECONDS = 60  # Slurm may send it this much too soon

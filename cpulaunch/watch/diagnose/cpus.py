@@ -6,10 +6,9 @@ import math
 from collections import Counter
 
 from cpulaunch import cpulist
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted, percent
 from cpulaunch.watch.diagnose.case import WAITING, Finding, RankCase
 from cpulaunch.watch.frames import ratio
-from cpulaunch.watch.words import percent
 
 _BINDING = (
     "OpenMP binding (OMP_PROC_BIND, GOMP_CPU_AFFINITY, KMP_AFFINITY) or sched_setaffinity narrows the main "

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted, ordinal, percent, size, time_span
 from cpulaunch.watch.diagnose.case import WAITING, Finding, RankCase
 from cpulaunch.watch.frames import ratio
-from cpulaunch.watch.words import ordinal, percent, size, time_span
 
 MAX_IO_WORKERS = 32  # each is a process with its own copy of the dataset object
 MAX_PREFETCH = 64

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from cpulaunch import cpulist
+from cpulaunch.formatting import percent, size
 from cpulaunch.watch.diagnose.case import Finding, RankCase
 from cpulaunch.watch.frames import ratio
 from cpulaunch.watch.procfs import PAGE_BYTES
-from cpulaunch.watch.words import percent, size
 
 
 def remote_memory(case: RankCase) -> Finding | None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from statistics import median
 
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted, percent
 from cpulaunch.watch.diagnose.case import Finding, RankCase
 from cpulaunch.watch.frames import ratio
-from cpulaunch.watch.words import percent
 
 
 def _in_one_world(case: RankCase) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from cpulaunch.formatting import percent, time_span
 from cpulaunch.watch.diagnose import cpus, loader, memory
 from cpulaunch.watch.diagnose.case import Finding, RankCase
 from cpulaunch.watch.diagnose.ranks import straggler
 from cpulaunch.watch.frames import Frame, ratio, total
 from cpulaunch.watch.history import History
-from cpulaunch.watch.words import percent, time_span
 
 MIN_SECONDS = 1.0
 MIN_STEPS = 3

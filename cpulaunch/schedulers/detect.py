@@ -17,7 +17,7 @@ _RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "FLUX_TASK_
 def read_batch(environ: Mapping[str, str], whole_node: bool = False, scheduler: str = "auto") -> BatchJob | None:
     if scheduler == "none" or not any(name in environ for name in _JOB_VARIABLES):
         return None
-    from cpulaunch.probe.schedulers.jobs import find_job
+    from cpulaunch.schedulers.jobs import find_job
 
     return find_job(environ, whole_node, scheduler)
 
@@ -26,6 +26,6 @@ def read_outer_rank(environ: Mapping[str, str]) -> OuterRank | None:
     """None too for the only task of a launcher, which stays a plain process."""
     if not any(name in environ for name in _RANK_VARIABLES):
         return None
-    from cpulaunch.probe.schedulers.outer import find_rank
+    from cpulaunch.schedulers.outer import find_rank
 
     return find_rank(environ)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from cpulaunch.errors import UserError, shown
+from cpulaunch.files import read_text
 from cpulaunch.model import Host
 from cpulaunch.probe.programs import which
-from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, same_host, too_many_hosts
-from cpulaunch.textfile import read_text
+from cpulaunch.schedulers.hostlist import MAX_HOSTS, same_host, too_many_hosts
 
 Entry = TypeVar("Entry")
 MAX_NODE_FILE_BYTES = 32 << 20

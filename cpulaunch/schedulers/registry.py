@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.schedulers.base import Scheduler
 from cpulaunch.batch.schedulers.flux import Flux
 from cpulaunch.batch.schedulers.gridengine import GridEngine
 from cpulaunch.batch.schedulers.lsf import Lsf
@@ -14,6 +12,8 @@ from cpulaunch.batch.schedulers.pbs import OpenPbs, Torque
 from cpulaunch.batch.schedulers.slurm import Slurm
 from cpulaunch.errors import UserError, shown
 from cpulaunch.probe.programs import which
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.base import Scheduler
 
 SCHEDULERS: dict[str, type[Scheduler]] = {
     "slurm": Slurm,

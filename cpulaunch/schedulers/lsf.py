@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import BatchJob
-from cpulaunch.probe.schedulers.hostlist import checked_host
-from cpulaunch.probe.schedulers.reading import count_in, merge_slots, own_position, whole_number
+from cpulaunch.schedulers.hostlist import checked_host
+from cpulaunch.schedulers.reading import count_in, merge_slots, own_position, whole_number
 
 
 def read(environ: Mapping[str, str]) -> BatchJob:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import BatchJob, Host, Note
-from cpulaunch.probe.schedulers import flux, gridengine, lsf, pbs, slurm
-from cpulaunch.probe.schedulers.grant import has_node_grant, read_node_grant
-from cpulaunch.probe.schedulers.reading import own_name, own_position
+from cpulaunch.schedulers import flux, gridengine, lsf, pbs, slurm
+from cpulaunch.schedulers.grant import has_node_grant, read_node_grant
+from cpulaunch.schedulers.reading import own_name, own_position
 
 Reader = Callable[[Mapping[str, str]], "BatchJob | None"]
 

@@ -9,7 +9,7 @@ from cpulaunch.launch.hooks import hook_variables
 from cpulaunch.planner.features import holds_mkl_back
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.topology import online_cpus, read_machine
-from tests.accelerations.support import CPULAUNCH, run
+from tests.hook.accelerate.support import CPULAUNCH, run
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="MKL is for x86-64")
 # The hook alone, since the planner leaves it out on Intel's processors.

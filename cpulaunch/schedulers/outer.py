@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import OuterRank
-from cpulaunch.probe.schedulers import slurm
-from cpulaunch.probe.schedulers.ancestors import mpi_launchers
-from cpulaunch.probe.schedulers.grant import has_node_grant
-from cpulaunch.probe.schedulers.reading import count_in, whole_number
+from cpulaunch.schedulers import slurm
+from cpulaunch.schedulers.ancestors import mpi_launchers
+from cpulaunch.schedulers.grant import has_node_grant
+from cpulaunch.schedulers.reading import count_in, whole_number
 
 # Below the kernel's ephemeral ports, and below torchrun's 29400 and 29500.
 FIRST_PORT, PORT_COUNT = 10_007, 19_001

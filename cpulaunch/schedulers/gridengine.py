@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 
 from cpulaunch.model import BatchJob
-from cpulaunch.probe.schedulers.hostlist import checked_host
-from cpulaunch.probe.schedulers.reading import (
+from cpulaunch.schedulers.hostlist import checked_host
+from cpulaunch.schedulers.reading import (
     count_in,
     merge_slots,
     own_position,

@@ -7,7 +7,7 @@ import pytest
 
 from cpulaunch.cli.dropin import arity
 from cpulaunch.settings import OPTIONS
-from tests.accelerations.support import CPULAUNCH, run
+from tests.hook.accelerate.support import CPULAUNCH, run
 
 THEIR_FLAGS = """
 import argparse, json

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cpulaunch.console import counted
+from cpulaunch.formatting import counted
 from cpulaunch.model import BatchJob, Host, Note
-from cpulaunch.probe.schedulers.hostlist import checked_host
-from cpulaunch.probe.schedulers.reading import (
+from cpulaunch.schedulers.hostlist import checked_host
+from cpulaunch.schedulers.reading import (
     count_in,
     merge_slots,
     own_name,

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cpulaunch.cluster.hostfile import read_hostfile
 from cpulaunch.errors import UserError
-from cpulaunch.probe.schedulers.hostlist import expand, same_host
+from cpulaunch.schedulers.hostlist import expand, same_host
 from cpulaunch.settings.nodes import split_endpoint
 
 

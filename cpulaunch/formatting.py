@@ -16,8 +16,13 @@ def time_span(seconds: float) -> str:
 
 
 def clock(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    """HH:MM:SS, which every scheduler also reads."""
+    minutes, rest = divmod(round(max(seconds, 0)), 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def size(count: float) -> str:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 
 from cpulaunch.model import BatchJob, Host
-from cpulaunch.probe.schedulers.hostlist import expand
-from cpulaunch.probe.schedulers.reading import query
+from cpulaunch.schedulers.hostlist import expand
+from cpulaunch.schedulers.reading import query
 
 
 def read(environ: Mapping[str, str]) -> BatchJob | None:

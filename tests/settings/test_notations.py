@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from cpulaunch import cpulist
 from cpulaunch.cli.split import split
 from cpulaunch.errors import UserError
+from cpulaunch.files import read_text
 from cpulaunch.launch import exports
 from cpulaunch.planner.places import read_places, write_places
 from cpulaunch.settings import OPTIONS, Settings, from_variables
-from cpulaunch.textfile import read_text
 
 ids = st.frozensets(st.integers(0, 5000), max_size=40)
 

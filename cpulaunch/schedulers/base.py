@@ -9,9 +9,9 @@ import signal
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-from cpulaunch.batch import commands
-from cpulaunch.batch.request import Request
 from cpulaunch.errors import UserError, shown
+from cpulaunch.schedulers import commands
+from cpulaunch.schedulers.request import Request
 
 RESTART_COUNT = "CPULAUNCH_RESTART_COUNT"
 UNFINISHED = 75  # EX_TEMPFAIL: not 0, so that `&&` and afterok wait for the real end

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import BatchJob, Host, Note
-from cpulaunch.probe.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
-from cpulaunch.probe.schedulers.reading import count_in, own_position
+from cpulaunch.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
+from cpulaunch.schedulers.reading import count_in, own_position
 
 # Slurm numbers its batch, extern and interactive steps from here.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

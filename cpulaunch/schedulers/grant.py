@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 
 from cpulaunch.model import BatchJob, Host
-from cpulaunch.probe.schedulers.detect import JOB_IDS, NODE_GRANT
+from cpulaunch.schedulers.detect import JOB_IDS, NODE_GRANT
 
 
 def node_grant(job: BatchJob | None, host: Host, environ: Mapping[str, str]) -> dict[str, str]:

@@ -6,9 +6,9 @@ import pytest
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import Host
-from cpulaunch.probe.schedulers import pbs
-from cpulaunch.probe.schedulers.detect import read_batch, read_outer_rank
-from cpulaunch.probe.schedulers.grant import node_grant
+from cpulaunch.schedulers import pbs
+from cpulaunch.schedulers.detect import read_batch, read_outer_rank
+from cpulaunch.schedulers.grant import node_grant
 
 HERE = os.uname().nodename
 SLURM = {

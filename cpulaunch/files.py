@@ -1,0 +1,50 @@
+"""Reads the files that users type, and writes ours."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+
+from cpulaunch.errors import UserError
+
+MAX_BYTES = 4 << 20
+
+
+def read_text(path: str | os.PathLike[str], what: str, limit: int = MAX_BYTES) -> str:
+    """The text with plain newlines and no byte order mark. `what` names the file in errors."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"cannot read the {what} {os.fspath(path)!r}: {error.strerror}; check the path") from None
+    if len(data) > limit:
+        raise UserError(f"the {what} {os.fspath(path)!r} is over {limit >> 10} KiB; check that it is the right file")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise UserError(f"the {what} {os.fspath(path)!r} is not text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:
+    """A reader, or a crash, sees the old file or the new one. `mode` is for a new file; an old one keeps its own."""
+    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout or a pipe
+        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            stream.write(text)
+        return
+    path = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(path), f".cpulaunch-{os.urandom(4).hex()}.tmp")
+    try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.write(text)
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(draft, os.stat(path).st_mode & 0o777)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,1 @@
+"""Child processes: signals, the process tree, output and ports."""
