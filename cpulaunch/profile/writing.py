@@ -85,6 +85,6 @@ def save_entry(
             text = read_text(path, "profile", MAX_BYTES) if os.path.exists(path) else ""
             updated = with_entry(text if text.strip() else NEW_FILE, path, script, args, machine, settings, note)
             parse_entries(updated, path)  # Never leave a file that would stop the next launch.
-            write_atomically(path, updated, 0o644, 0o644)
+            write_atomically(path, updated, 0o644)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}; choose another place with --profile") from None
