@@ -1,0 +1,1 @@
+"""Tables, CSV and HTML, for every command that reports results."""
