@@ -6,18 +6,19 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from cpulaunch.bench import exports, page, terminal
-from cpulaunch.bench.analysis import MOST_ROUNDS, analyse
-from cpulaunch.bench.comparison import new_results, open_results, pending_runs, run_rounds
-from cpulaunch.bench.results import Results, Run, save_results
-from cpulaunch.bench.subject import Subject
-from cpulaunch.bench.variants import Variant, read_variants
 from cpulaunch.cli import trial_options as shared
 from cpulaunch.cli.invocation import Invocation
 from cpulaunch.cli.split import split
+from cpulaunch.compare import output as exports
+from cpulaunch.compare import page, terminal
+from cpulaunch.compare.analysis import MOST_ROUNDS, analyse
+from cpulaunch.compare.results import Results, Run, save_results
+from cpulaunch.compare.rounds import new_results, open_results, pending_runs, run_rounds
+from cpulaunch.compare.variants import Variant, read_variants
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
 from cpulaunch.formatting import counted
+from cpulaunch.trials.experiment import Subject
 
 
 def _file(help: str) -> Any:

@@ -5,10 +5,10 @@ from typing import Annotated, Optional
 
 import typer
 
-from cpulaunch.bench.observation import MEASURES, Method, compile_metric
-from cpulaunch.bench.results import save_file
+from cpulaunch.compare.results import save_file
 from cpulaunch.errors import UserError
 from cpulaunch.settings.option import choice, duration
+from cpulaunch.trials.measurement import MEASURES, Method, compile_metric
 
 _PANEL = "Measuring"
 STDOUT = "-"

@@ -6,14 +6,15 @@ from typing import Annotated, Optional
 
 import typer
 
-from cpulaunch.bench import findings, terminal
-from cpulaunch.bench.choices import SEARCHED, allowed_settings, list_choices
-from cpulaunch.bench.destination import Destination
-from cpulaunch.bench.subject import Subject, merged
-from cpulaunch.bench.tuning import Tried, Tuning
 from cpulaunch.cli import trial_options as shared
 from cpulaunch.cli.invocation import Invocation
+from cpulaunch.compare import terminal
 from cpulaunch.planner.variables import settings_set_by_variables
+from cpulaunch.trials.experiment import Subject, merged
+from cpulaunch.tune import output as findings
+from cpulaunch.tune.candidates import SEARCHED, allowed_settings, list_choices
+from cpulaunch.tune.destination import Destination
+from cpulaunch.tune.tuning import Tried, Tuning
 
 
 def tune(

@@ -3,11 +3,11 @@
 import math
 import random
 
-from cpulaunch.bench.analysis import analyse
-from cpulaunch.bench.comparison import run_rounds
-from cpulaunch.bench.observation import OK, Method, Observation
-from cpulaunch.bench.results import Entrant, Results
-from cpulaunch.bench.statistics import FASTER, SLOWER, rounds_needed
+from cpulaunch.compare.analysis import analyse
+from cpulaunch.compare.results import Entrant, Results
+from cpulaunch.compare.rounds import run_rounds
+from cpulaunch.trials.measurement import OK, Method, Observation
+from cpulaunch.trials.statistics import FASTER, SLOWER, rounds_needed
 
 DRIFT = 0.01  # A run's share of the machine's slow wandering.
 

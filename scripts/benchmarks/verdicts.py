@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import CPULAUNCH, Options, run_once, workload
 from benchmarks.simulation import detection_rate, false_call_rate
-from cpulaunch.bench.statistics import FASTER, SLOWER, paired_ratio, rounds_needed
+from cpulaunch.trials.statistics import FASTER, SLOWER, paired_ratio, rounds_needed
 
 REPEATS = 2000
 COPIES = 4

@@ -19,12 +19,12 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from cpulaunch._hook.trial.ending import FINISHED, LEADER, RECORD
-from cpulaunch.bench import observation as seen
-from cpulaunch.bench.family import Family
-from cpulaunch.bench.observation import Method, MetricReader, Observation
-from cpulaunch.bench.precautions import write_stand_ins
 from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.hooks import hook_variable, hook_variables
+from cpulaunch.trials import measurement as seen
+from cpulaunch.trials.diversion import write_stand_ins
+from cpulaunch.trials.measurement import Method, MetricReader, Observation
+from cpulaunch.trials.processes import Family
 
 POLL_SECONDS = 0.05
 EXIT_POLL_SECONDS = 0.004  # Where the moment of the exit is the measurement.

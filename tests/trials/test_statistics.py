@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from cpulaunch.bench.statistics import (
+from cpulaunch.trials.statistics import (
     Ratio,
     alternating_ratio,
     noise,

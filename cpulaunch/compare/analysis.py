@@ -6,10 +6,10 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
-from cpulaunch.bench import statistics as stats
-from cpulaunch.bench.observation import OK, REFUSED, loss_shift
-from cpulaunch.bench.results import Entrant, Results, Run
-from cpulaunch.bench.statistics import Ratio
+from cpulaunch.compare.results import Entrant, Results, Run
+from cpulaunch.trials import statistics as stats
+from cpulaunch.trials.measurement import OK, REFUSED, loss_shift
+from cpulaunch.trials.statistics import Ratio
 
 MOST_ROUNDS = 200
 BASELINE, NOT_RUN = "baseline", "not run"

@@ -13,11 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from cpulaunch.bench import cells
-from cpulaunch.bench.analysis import Report
-from cpulaunch.bench.observation import OK, Observation
+from cpulaunch.compare import cells
+from cpulaunch.compare.analysis import Report
 from cpulaunch.console import say
 from cpulaunch.formatting import clock
+from cpulaunch.trials.measurement import OK, Observation
 
 STYLES = {"faster": "green", "slower": "red", "equivalent": "cyan", "inconclusive": "yellow", "baseline": ""}
 BAR_WIDTH = 10

@@ -12,12 +12,12 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from cpulaunch.bench.observation import HUNG, OK, Observation
-from cpulaunch.bench.results import Entrant, Results, Run, load_results
-from cpulaunch.bench.statistics import rounds_needed
-from cpulaunch.bench.subject import Subject
-from cpulaunch.bench.variants import Variant
+from cpulaunch.compare.results import Entrant, Results, Run, load_results
+from cpulaunch.compare.variants import Variant
 from cpulaunch.errors import UserError
+from cpulaunch.trials.experiment import Subject
+from cpulaunch.trials.measurement import HUNG, OK, Observation
+from cpulaunch.trials.statistics import rounds_needed
 
 RESULTS_FOLDER = "cpulaunch-results"
 FAILURES_ALLOWED = 2

@@ -10,10 +10,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cpulaunch.bench import observation as seen
-from cpulaunch.bench import precautions
-from cpulaunch.bench.observation import Method, Observation
-from cpulaunch.bench.trial import Command, run_trial
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
@@ -24,6 +20,10 @@ from cpulaunch.profile.lookup import profile_path
 from cpulaunch.settings import OPTIONS, Settings, to_flags
 from cpulaunch.settings.walltime import Walltime
 from cpulaunch.settings.watching import Watching
+from cpulaunch.trials import diversion as precautions
+from cpulaunch.trials import measurement as seen
+from cpulaunch.trials.measurement import Method, Observation
+from cpulaunch.trials.trial import Command, run_trial
 
 Values = Mapping[str, Any]
 

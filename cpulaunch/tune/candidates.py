@@ -7,14 +7,14 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cpulaunch.bench.belief import Prior
-from cpulaunch.bench.subject import Subject
 from cpulaunch.errors import UserError, nearest, shown
 from cpulaunch.launch.job import Job
 from cpulaunch.planner.features import IPEX_TORCH, MAX_AUTO_WORKERS, has_bf16
 from cpulaunch.profile.reading import field_name
 from cpulaunch.settings import to_flags
 from cpulaunch.settings.accelerations import FAST
+from cpulaunch.trials.experiment import Subject
+from cpulaunch.tune.belief import Prior
 
 SEARCHED = (
     *FAST, "compile", "ipex", "bf16", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from html import escape
 
-from cpulaunch.bench import cells
-from cpulaunch.bench.analysis import Report, Row
+from cpulaunch.compare import cells
+from cpulaunch.compare.analysis import Report, Row
 
 WIDTH, LABELS, RIGHT, ROW_HEIGHT, AXIS = 900, 290, 30, 30, 44
 LONGEST_LABEL = 38

@@ -9,8 +9,8 @@ import math
 import re
 from typing import Any
 
-from cpulaunch.bench import cells
-from cpulaunch.bench.analysis import Report, Row
+from cpulaunch.compare import cells
+from cpulaunch.compare.analysis import Report, Row
 
 SCHEMA = 1
 

@@ -6,9 +6,9 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from cpulaunch.bench.belief import Prior, fit
-from cpulaunch.bench.choices import Choice
 from cpulaunch.settings.accelerations import FAST
+from cpulaunch.tune.belief import Prior, fit
+from cpulaunch.tune.candidates import Choice
 
 Mix = frozenset[int]  # Indexes of choices, at most one of each group. Empty for the default.
 

@@ -11,13 +11,14 @@ import subprocess
 
 import pytest
 
-from cpulaunch.bench import exports, page
-from cpulaunch.bench.analysis import analyse
-from cpulaunch.bench.comparison import pending_runs
-from cpulaunch.bench.observation import Method, Observation
-from cpulaunch.bench.results import Entrant, Results, Run
-from cpulaunch.bench.variants import read_variants
 from cpulaunch.cli.compare import _read_flags
+from cpulaunch.compare import output as exports
+from cpulaunch.compare import page
+from cpulaunch.compare.analysis import analyse
+from cpulaunch.compare.results import Entrant, Results, Run
+from cpulaunch.compare.rounds import pending_runs
+from cpulaunch.compare.variants import read_variants
+from cpulaunch.trials.measurement import Method, Observation
 
 SCRIPT = """
     speed = os.environ.get("SPEED", "100")

@@ -6,16 +6,16 @@ import random
 
 import pytest
 
-from cpulaunch.bench import subject as subject_module
-from cpulaunch.bench.belief import Prior
-from cpulaunch.bench.choices import Choice, allowed_settings, list_choices
-from cpulaunch.bench.findings import findings, loss_movement
-from cpulaunch.bench.observation import Method, Observation
-from cpulaunch.bench.tuning import Tuning
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Runtime, Target
 from cpulaunch.planner.build import make_plan
+from cpulaunch.trials import experiment as subject_module
+from cpulaunch.trials.measurement import Method, Observation
+from cpulaunch.tune.belief import Prior
+from cpulaunch.tune.candidates import Choice, allowed_settings, list_choices
+from cpulaunch.tune.output import findings, loss_movement
+from cpulaunch.tune.tuning import Tuning
 from tests.machines import machine, situation
 from tests.running import needs_two_cpus
 

@@ -12,11 +12,11 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from cpulaunch.bench.family import STAND_IN
 from cpulaunch.errors import UserError, shown
 from cpulaunch.files import read_text
 from cpulaunch.launch.hooks import BOOT_DIR
 from cpulaunch.model import Target
+from cpulaunch.trials.processes import STAND_IN
 
 NOTICE = (
     "trials run your real script with CPULAUNCH_TRIAL=1, and what it writes from Python is thrown away. "

@@ -2,9 +2,9 @@ import os
 import sys
 import textwrap
 
-from cpulaunch.bench.observation import Method
-from cpulaunch.bench.subject import Subject
 from cpulaunch.launch.target import resolve_target
+from cpulaunch.trials.experiment import Subject
+from cpulaunch.trials.measurement import Method
 
 
 def contents(folder):

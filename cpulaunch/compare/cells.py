@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from cpulaunch.bench.analysis import BASELINE, Report, Row
-from cpulaunch.bench.statistics import ERROR_RATE
+from cpulaunch.compare.analysis import BASELINE, Report, Row
+from cpulaunch.trials.statistics import ERROR_RATE
 
 
 def figure(value: float | None) -> str:

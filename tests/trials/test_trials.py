@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from cpulaunch._hook.trial.samples import leading_size
-from cpulaunch.bench import trial as trial_module
-from cpulaunch.bench.observation import Method, MetricReader, read_number, side_by_side
-from tests.bench.helpers import contents, put, trial
+from cpulaunch.trials import trial as trial_module
+from cpulaunch.trials.measurement import Method, MetricReader, read_number, side_by_side
 from tests.running import needs_two_cpus
+from tests.trials.helpers import contents, put, trial
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from cpulaunch.bench.observation import OK, Method, Observation
 from cpulaunch.errors import UserError
 from cpulaunch.files import read_text, write_atomically
+from cpulaunch.trials.measurement import OK, Method, Observation
 
 FORMAT = "cpulaunch-results"
 VERSION = 1

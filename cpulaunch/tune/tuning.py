@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cpulaunch.bench.choices import Choice
-from cpulaunch.bench.observation import HUNG, OK, REFUSED, Observation, loss_shift
-from cpulaunch.bench.search import Mix, Search
-from cpulaunch.bench.statistics import SMALLEST_GAIN, Ratio, alternating_ratio
 from cpulaunch.errors import UserError
+from cpulaunch.trials.measurement import HUNG, OK, REFUSED, Observation, loss_shift
+from cpulaunch.trials.statistics import SMALLEST_GAIN, Ratio, alternating_ratio
+from cpulaunch.tune.candidates import Choice
+from cpulaunch.tune.search import Mix, Search
 
 FEWEST_PAIRS, MOST_PAIRS = 3, 12
 CONFIRMING_SHARE = 0.55

@@ -10,7 +10,7 @@ import pytest
 
 from cpulaunch.errors import UserError
 from cpulaunch.launch.hooks import hook_variables
-from tests.bench.helpers import contents, put, trial
+from tests.trials.helpers import contents, put, trial
 
 
 def test_random_operations_look_real_and_change_nothing(tmp_path):

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from cpulaunch.bench import cells
-from cpulaunch.bench.observation import loss_shift
-from cpulaunch.bench.terminal import plain_table
-from cpulaunch.bench.tuning import Tuning, Values
+from cpulaunch.compare import cells
+from cpulaunch.compare.terminal import plain_table
 from cpulaunch.formatting import counted
 from cpulaunch.settings import to_flags
+from cpulaunch.trials.measurement import loss_shift
+from cpulaunch.tune.tuning import Tuning, Values
 
 SCHEMA = 1
 

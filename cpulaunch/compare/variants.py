@@ -9,10 +9,10 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cpulaunch.bench.subject import NOT_IN_TRIALS, merged
 from cpulaunch.errors import UserError, nearest, shown
 from cpulaunch.profile.reading import field_name
 from cpulaunch.settings import OPTIONS
+from cpulaunch.trials.experiment import NOT_IN_TRIALS, merged
 
 PLAIN = "plain python"
 DEFAULT = "default"

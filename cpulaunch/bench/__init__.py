@@ -1,1 +1,0 @@
-"""Measuring settings against each other: `compare` and `tune`."""

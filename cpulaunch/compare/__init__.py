@@ -1,0 +1,1 @@
+"""`cpulaunch compare`: measures the settings that the user names against each other."""

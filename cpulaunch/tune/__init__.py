@@ -1,0 +1,1 @@
+"""`cpulaunch tune`: searches for the fastest settings, and confirms them."""

@@ -1,0 +1,1 @@
+from tests.trials.conftest import project  # noqa: F401
