@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _before: dict[str, list[Callable[[], None]]] = {}
-_after: dict[str, list[Callable[[Any], None]]] = {}
+_after: dict[str, list[Callable[[Any], object]]] = {}
+_executing: set[str] = set()
 
 
 def before_import(name: str, callback: Callable[[], None]) -> None:
@@ -24,9 +25,9 @@ def before_import(name: str, callback: Callable[[], None]) -> None:
     _watch()
 
 
-def after_import(name: str, callback: Callable[[Any], None]) -> None:
+def after_import(name: str, callback: Callable[[Any], object]) -> None:
     """Call `callback(module)` once the module is imported; at once if it already is."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None and name not in _executing:
         guarded(callback)(sys.modules[name])
     else:
         _after.setdefault(name, []).append(guarded(callback))
@@ -40,7 +41,8 @@ def _watch() -> None:
 
 class _Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _before and name not in _after:
+        # Patches of torch's submodules ask for torch itself while it is still being imported.
+        if name not in _before and name not in _after and name != "torch":
             return None
         finders = sys.meta_path
         for finder in finders[finders.index(self) + 1 :]:
@@ -67,7 +69,11 @@ class _Loader:
         self._spec.loader = module.__loader__ = self._loader
         for before in _before.pop(name, ()):
             before()
-        self._loader.exec_module(module)
+        _executing.add(name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _executing.discard(name)
         for after in _after.pop(name, ()):
             after(sys.modules.get(name, module))
 

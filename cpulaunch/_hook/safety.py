@@ -19,7 +19,7 @@ def say(text: str) -> None:
         pass
 
 
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def guarded(function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
     """`function`, but its first exception is one line on stderr, and then it does nothing."""
     failed = False
 
@@ -31,8 +31,8 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         except Exception as error:
             failed = True
-            name = f"{function.__module__.rpartition('.')[2]}.{getattr(function, '__name__', '')}"
-            say(f"{name} failed and is switched off; the job goes on ({error!r})")
+            what = name or f"{function.__module__.rpartition('.')[2]}.{getattr(function, '__name__', '')}"
+            say(f"{what} failed and is switched off; the job goes on ({error!r})")
             return None
 
     return call

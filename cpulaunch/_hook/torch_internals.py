@@ -1,0 +1,90 @@
+"""The only place that names private parts of torch.
+
+A constant is "module:path", for `patch` or `resolve`. A test resolves each, and so fails when torch moves one.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .imports import after_import
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def resolve(name: str) -> Any:
+    """What "module:path" names. The module must have been imported."""
+    module, _, path = name.partition(":")
+    found = sys.modules[module]
+    for part in filter(None, path.split(".")):
+        found = getattr(found, part)
+    return found
+
+
+# Patches
+
+FIND_SCRIPT_BUILTIN = "torch.jit._builtins:_find_builtin"
+REGISTER_SCRIPT_BUILTIN = "torch.jit._builtins:_register_builtin"
+SKIP_CODE = "torch._dynamo.eval_frame:skip_code"
+
+
+def hide_from_compilers(replacement: Any, code: Any, original: Any) -> None:
+    """TorchScript compiles the original, and torch.compile never starts a graph at the replacement's frame."""
+
+    def register(torch: object) -> None:
+        if operator := resolve(FIND_SCRIPT_BUILTIN)(original):
+            resolve(REGISTER_SCRIPT_BUILTIN)(replacement, operator)
+
+    replacement.__prepare_scriptable__ = lambda: original
+    after_import("torch", register)
+    if code is not None:
+        # All callers share this code, so compiled on its own it would use up torch's limit of variants.
+        after_import(SKIP_CODE.partition(":")[0], lambda _: resolve(SKIP_CODE)(code))
+
+
+# Steps and loaders
+
+NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
+NEW_ITERATOR = "torch.utils.data.dataloader:DataLoader._get_iterator"
+WORKER_LOOP = "torch.utils.data._utils.worker:_worker_loop"
+FETCH_BY_INDEX = "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch"
+FETCH_FROM_ITERABLE = "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch"
+CURRENT_BACKWARD = "torch:_C._current_graph_task_id"  # -1 outside a backward pass
+IN_FUNCTORCH = "torch:_C._are_functorch_transforms_active"
+
+
+class LoaderState:
+    """What a DataLoader's iterator knows of its loader."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.workers: int = iterator._num_workers
+        self.prefetch: int = getattr(iterator, "_prefetch_factor", None) or 0
+        self.iterable: bool = iterator._dataset_kind == 1
+        self.persistent = bool(iterator._persistent_workers)
+        self.batches_given: int = iterator._num_yielded  # in this epoch
+        self.batch_size: object = getattr(iterator._index_sampler, "batch_size", None)
+
+
+def is_placeholder(tensor: object) -> bool:
+    """Whether this is one of the tensors without values on which torch.compile and torch.export trace."""
+    return type(tensor).__module__.startswith("torch._subclasses")
+
+
+# Process groups
+
+NEW_PROCESS_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
+DEFAULT_STORE = "torch.distributed.distributed_c10d:_get_default_store"
+
+
+# Trials
+
+
+# Accelerations
+
+
+# Kernels
+
+
+# Split batches
