@@ -1,1 +1,4 @@
 """The commands: parse, call, print."""
+
+# Each is a function in the module of its name.
+COMMANDS = ("run", "plan", "topo", "env", "compare", "tune", "watch", "doctor", "batch")

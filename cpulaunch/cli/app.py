@@ -10,9 +10,8 @@ from typing import Any, Optional
 
 import typer
 
-from cpulaunch.cli.invocation import Invocation
-from cpulaunch.cli.main import COMMANDS
-from cpulaunch.cli.split import split
+from cpulaunch.cli import COMMANDS
+from cpulaunch.cli.invocation import Invocation, parse
 from cpulaunch.errors import BAD_INPUT, UserError
 from cpulaunch.settings import AREAS, OPTIONS
 
@@ -41,7 +40,7 @@ def _overview(version: bool = typer.Option(False, "--version", help="Show the ve
 
 
 def _with_launch_flags(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in that lists the launch flags too, for help and completion. `split` does the parsing."""
+    """A stand-in that lists the launch flags too, for help and completion. `parse` does the parsing."""
     from typing import get_type_hints
 
     hints = get_type_hints(function, include_extras=True)
@@ -110,7 +109,7 @@ def run_command(words: list[str]) -> int:
         return _main(_described(COMMANDS), words, "cpulaunch", invocation)
     function = _function(name)
     if name not in _WITHOUT_LAUNCH_FLAGS:
-        invocation, arguments = split(arguments, _own_flags(function))
+        invocation, arguments = parse(arguments, _own_flags(function))
     if "--help" in arguments or "-h" in arguments:
         return _main(_described((name,)), [name, "--help"], "cpulaunch", invocation)
     return _main(_command(function), arguments, f"cpulaunch {name}", invocation)

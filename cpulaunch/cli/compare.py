@@ -7,8 +7,7 @@ from typing import Annotated, Any, Optional
 import typer
 
 from cpulaunch.cli import trial_options as shared
-from cpulaunch.cli.invocation import Invocation
-from cpulaunch.cli.split import split
+from cpulaunch.cli.invocation import Invocation, parse
 from cpulaunch.compare import output as exports
 from cpulaunch.compare import page, terminal
 from cpulaunch.compare.analysis import MOST_ROUNDS, analyse
@@ -101,7 +100,7 @@ def _check_files(files: dict[str, str]) -> None:
 
 
 def _read_flags(words: list[str]) -> dict[str, Any]:
-    invocation, _ = split(words, {})
+    invocation, _ = parse(words, {})
     if invocation.words:
         raise UserError(f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'")
     return invocation.given

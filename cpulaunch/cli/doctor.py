@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
+from cpulaunch.doctor import checks_as_json, examine, exit_status
+from cpulaunch.doctor.checks import FAIL, INFO, OK, WARN, Check
 from cpulaunch.formatting import counted
 
 _STYLES = {OK: "green", INFO: "blue", WARN: "yellow", FAIL: "bold red"}
@@ -17,14 +18,12 @@ def doctor(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")] = False,
 ) -> None:
     """Check this machine and environment before a long job. Takes the launch flags that the job will use."""
-    from cpulaunch.doctor import examine
-
-    checks = examine.examine(ctx.obj.job(ctx.obj.target))
+    checks = examine(ctx.obj.job(ctx.obj.target))
     if as_json:
-        print(json.dumps(examine.as_json(checks), indent=2))
+        print(json.dumps(checks_as_json(checks), indent=2))
     else:
         _print_table(checks)
-    raise typer.Exit(examine.exit_status(checks, strict))
+    raise typer.Exit(exit_status(checks, strict))
 
 
 def _print_table(checks: list[Check]) -> None:

@@ -8,10 +8,10 @@ import sys
 from typing import NoReturn
 
 from cpulaunch import __version__
+from cpulaunch.cli import COMMANDS
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 
-COMMANDS = ("run", "plan", "topo", "env", "compare", "tune", "watch", "doctor", "batch")
 _ABOUT = ("--help", "--version", "--install-completion", "--show-completion")
 _PLAN = {"--dry-run": 0, "--json": 0, "--shell": 0, "--sysroot": 1}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -38,10 +38,10 @@ def _dispatch(words: list[str]) -> int:
     if command not in (None, "run") or not words or words[0] in _ABOUT[2:]:
         return _typer(words or ["--help"])
     gc.disable()  # nothing here is garbage yet, and collecting costs a tenth of the start
+    from cpulaunch.cli.invocation import parse
     from cpulaunch.cli.run import run
-    from cpulaunch.cli.split import split
 
-    invocation, own = split(words[1:] if command else words, {**dict.fromkeys(_ABOUT[:2], 0), **_PLAN})
+    invocation, own = parse(words[1:] if command else words, {**dict.fromkeys(_ABOUT[:2], 0), **_PLAN})
     gc.enable()
     if "--version" in own:
         print(f"cpulaunch {__version__}")

@@ -21,7 +21,7 @@ def watch(
     ] = "10s",
 ) -> None:
     """Watch a running job from outside, also one that plain python started. Ctrl-C gives the verdict."""
-    from cpulaunch.watch.outside import watch_process
+    from cpulaunch.watch.watcher import watch_process
 
     if not pid.strip().isdecimal() or len(pid) > 18:
         raise UserError(f"{shown(pid)} is not a process id; to start a job, use `cpulaunch --watch SCRIPT`")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cpulaunch import cpulist
-from cpulaunch.doctor.check import FAIL, INFO, OK, Check
+from cpulaunch.doctor.checks import FAIL, INFO, OK, Check
 from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Share

@@ -55,7 +55,7 @@ class CounterFolder:
         gains: dict[int, Tally] = {}
         live: dict[str, Reading] = {}
         for name in self._names():
-            ended = procfs.birth(int(name.partition("-")[0])) is None
+            ended = procfs.start_time(int(name.partition("-")[0])) is None
             reading = self._read(name)
             if reading:
                 rank = max(0, int(reading["rank"]))

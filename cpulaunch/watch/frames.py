@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
 
 def ratio(part: float, whole: float) -> float:
@@ -30,9 +31,9 @@ class Tally:
     other_run: float = 0
     other_queued: float = 0
     disk_read_bytes: float = 0
-    glances: float = 0  # at the main thread, in a job of several ranks
-    glances_at_lock: float = 0  # it slept until another thread was done, as in a collective
-    glances_at_rest: float = 0  # it slept on anything else: a timer, a file, a pipe from its workers
+    polls: float = 0  # at the main thread, in a job of several ranks
+    polls_at_lock: float = 0  # it slept until another thread was done, as in a collective
+    polls_at_rest: float = 0  # it slept on anything else: a timer, a file, a pipe from its workers
     # The rest comes from the hook, under the names of its layout.
     steps: float = 0
     step_seconds: float = 0
@@ -87,7 +88,7 @@ class Frame:
         )
 
     @property
-    def job(self) -> Tally:
+    def all_ranks(self) -> Tally:
         return sum(self.ranks.values(), Tally())
 
     @property
@@ -182,3 +183,8 @@ class RankView:
         """Every CPU that some thread or worker may run on."""
         masks = {thread.mask for thread in self.threads} | {worker.mask for worker in self.workers}
         return frozenset().union(*masks)
+
+
+class Sample(NamedTuple):
+    frame: Frame
+    views: dict[int, RankView]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 
-from cpulaunch.watch.frames import Frame, RankView, Timeline
-from cpulaunch.watch.sampler import Sample
-from cpulaunch.watch.scene import Scene
+from cpulaunch.watch.frames import Frame, RankView, Sample, Timeline
+from cpulaunch.watch.job import WatchedJob
 
 _RECENT_SAMPLES = 30
 # Imports are serial and full of page faults. Without steps to go by, this much of a start is not judged.
@@ -14,8 +13,8 @@ START_SECONDS = 15.0
 
 
 class History:
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, job: WatchedJob) -> None:
+        self.job = job
         self.timeline = Timeline()
         self.recent: deque[Frame] = deque(maxlen=_RECENT_SAMPLES)
         self.views: dict[int, RankView] = {}  # now
@@ -42,7 +41,7 @@ class History:
     def steady(self, frames: list[Frame]) -> list[Frame]:
         """Those of `frames` that lie inside the training loop, without its start and its end."""
         if not self.steps:
-            start = 0 if self.scene.from_outside else START_SECONDS
+            start = 0 if self.job.from_outside else START_SECONDS
             return [frame for frame in frames if frame.start >= start and frame.ranks]
-        stepping = [index for index, frame in enumerate(frames) if frame.job.steps]
+        stepping = [index for index, frame in enumerate(frames) if frame.all_ranks.steps]
         return frames[stepping[0] + 1 : stepping[-1]] if stepping else []

@@ -6,13 +6,13 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpulaunch import cpulist
 from cpulaunch.formatting import clock, percent, size, time_span
-from cpulaunch.watch.report import Json
 from cpulaunch.watch.summary import WORKER_STATES
 
+Json = dict[str, Any]
 _LEFT, _PLOT_WIDTH, _PLOT_HEIGHT, _TOP = 84, 856, 110, 8
 _MAX_RANK_CHARTS = 8
 _STYLE = """
@@ -213,5 +213,5 @@ def _rank_table(ranks: list[Json]) -> str:
         rows.append("<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
     head = "".join(f"<th>{name}</th>" for name in ("Rank", "Threads planned", "Threads working", "Workers", "Memory"))
     return (
-        f"<h2>Ranks <small>at the last look</small></h2><table><tr>{head}</tr>{''.join(rows)}</table>" if rows else ""
+        f"<h2>Ranks <small>at the last sample</small></h2><table><tr>{head}</tr>{''.join(rows)}</table>" if rows else ""
     )

@@ -57,7 +57,7 @@ def split_stat(text: str) -> tuple[str, list[str]]:
     return head.partition("(")[2], tail.split()
 
 
-def birth(pid: int) -> str | None:
+def start_time(pid: int) -> str | None:
     """Tells a running process from a later one with its id. None once it has ended."""
     _, fields = split_stat(read(f"/proc/{pid}/stat"))
     return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None

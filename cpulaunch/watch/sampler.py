@@ -1,4 +1,4 @@
-"""Takes one look at a job: every thread from /proc, joined with the hook's counters where there are any."""
+"""Takes one sample of a job: every thread from /proc, joined with the hook's counters where there are any."""
 
 from __future__ import annotations
 
@@ -11,21 +11,16 @@ from typing import NamedTuple
 from cpulaunch._hook.telemetry.layout import local_rank
 from cpulaunch.watch import procfs
 from cpulaunch.watch.counters import CounterFolder, Reading
-from cpulaunch.watch.frames import Frame, RankView, Tally, ThreadView, WorkerView, ratio
+from cpulaunch.watch.frames import Frame, RankView, Sample, Tally, ThreadView, WorkerView, ratio
+from cpulaunch.watch.job import WatchedJob
 from cpulaunch.watch.procfs import Thread
-from cpulaunch.watch.scene import Scene
 
 _WORKER_NAME = "pt_data_worker"  # older torch leaves its workers unnamed
 _KEPT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "WORLD_SIZE")
 _DEMAND_MEMORY_SECONDS = 3.0
-_GLANCES = 16  # between two samples, over all ranks
+_POLLS = 16  # between two samples, over all ranks
 # Reading numa_maps walks the page tables under the job's lock, so it gets one part in this many of the time.
 _NUMA_MAPS_BUDGET = 500
-
-
-class Sample(NamedTuple):
-    frame: Frame
-    views: dict[int, RankView]
 
 
 class _Pages(NamedTuple):
@@ -42,7 +37,7 @@ class _Process:
     reading: Reading | None
     rank: int | None
     disk_read_bytes: int
-    gains: list[Thread] = field(default_factory=list)  # the threads, with counts since the last look
+    gains: list[Thread] = field(default_factory=list)  # the threads, with counts since the last sample
 
     @property
     def is_worker(self) -> bool:
@@ -77,19 +72,19 @@ def _worker_state(process: _Process, seconds: float) -> str:
 
 
 class Sampler:
-    def __init__(self, pid: int, scene: Scene, counters: CounterFolder | None = None) -> None:
+    def __init__(self, pid: int, job: WatchedJob, counters: CounterFolder | None = None) -> None:
         self._pid = pid
-        self._scene = scene
+        self._job = job
         self._counters = counters
         self._threads: dict[int, Thread] = {}
         self._demand: dict[int, float] = {}
         self._disk_bytes: dict[int, int] = {}
         self._memory: dict[int, _Pages] = {}
-        self._glanced: dict[int, Tally] = {}  # by the trainer's pid, since the last sample
+        self._polled: dict[int, Tally] = {}  # by the trainer's pid, since the last sample
         self._cpu_times = procfs.cpu_times()
         self._throttling = self._read_throttling()
         self._started = self._last = time.monotonic()
-        if scene.from_outside:
+        if job.from_outside:
             self.sample()  # what the job did before now is not ours to count
             self._demand.clear()
             self._started = self._last
@@ -99,7 +94,7 @@ class Sampler:
         frame = Frame(self._last - self._started, now - self._last)
         self._last = now
         frame.ranks, readings = self._counters.collect() if self._counters else ({}, {})
-        processes = self._look_at_processes(readings)
+        processes = self._read_processes(readings)
         self._update_demand(processes, frame.seconds)
         views = {}
         ranks = _by_rank(processes)
@@ -108,26 +103,26 @@ class Sampler:
             if trainer:
                 views[rank] = self._view(rank, len(ranks), trainer, members, frame.seconds)
                 use = _tally(trainer, members, views[rank], frame.seconds)
-                frame.ranks[rank] = frame.ranks.get(rank, Tally()) + use + self._glanced.get(trainer.pid, Tally())
-        self._glanced = {view.pid: Tally() for view in views.values()}
-        self._memory = {pid: entry for pid, entry in self._memory.items() if pid in self._glanced}
+                frame.ranks[rank] = frame.ranks.get(rank, Tally()) + use + self._polled.get(trainer.pid, Tally())
+        self._polled = {view.pid: Tally() for view in views.values()}
+        self._memory = {pid: entry for pid, entry in self._memory.items() if pid in self._polled}
         self._add_machine_counts(frame)
         return Sample(frame, views)
 
     @property
-    def glances_wanted(self) -> int:
-        """How often to call `glance` before the next sample."""
-        return max(2, _GLANCES // len(self._glanced)) if len(self._glanced) > 1 else 0
+    def polls_wanted(self) -> int:
+        """How often to call `poll` before the next sample."""
+        return max(2, _POLLS // len(self._polled)) if len(self._polled) > 1 else 0
 
-    def glance(self) -> None:
+    def poll(self) -> None:
         """Counters show that a rank sleeps, but not whether it waits for the others or keeps them waiting."""
-        for pid, tally in self._glanced.items():
+        for pid, tally in self._polled.items():
             place = procfs.sleeps_in(pid)
-            tally.glances += 1
-            tally.glances_at_lock += "futex" in place
-            tally.glances_at_rest += bool(place) and "futex" not in place
+            tally.polls += 1
+            tally.polls_at_lock += "futex" in place
+            tally.polls_at_rest += bool(place) and "futex" not in place
 
-    def _look_at_processes(self, readings: dict[int, Reading]) -> list[_Process]:
+    def _read_processes(self, readings: dict[int, Reading]) -> list[_Process]:
         processes = []
         disk_bytes = {}
         for pid in procfs.family(self._pid):
@@ -184,7 +179,7 @@ class Sampler:
         )
 
     def _bytes_by_node(self, pid: int, rss_bytes: int) -> dict[int, int]:
-        if len(self._scene.machine.nodes) < 2:
+        if len(self._job.machine.nodes) < 2:
             return {}
         last = self._memory.get(pid)
         # A process that has grown by half is read at once; that cannot happen often.
@@ -204,7 +199,7 @@ class Sampler:
         frame.quota_periods, frame.throttled_periods = (max(0, a - b) for a, b in zip(self._throttling, earlier))
 
     def _read_throttling(self) -> tuple[int, int]:
-        path = self._scene.cpu_stat_path
+        path = self._job.cpu_stat_path
         counts = dict(re.findall(r"^(\w+) (\d+)$", procfs.read(path) if path else "", re.MULTILINE))
         return int(counts.get("nr_periods", 0)), int(counts.get("nr_throttled", 0))
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import shutil
 import signal
 import tempfile
@@ -17,8 +16,8 @@ from pathlib import Path
 
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
-from cpulaunch.watch import dock, procfs
-from cpulaunch.watch.destination import checked_report_path
+from cpulaunch.watch import procfs, terminal
+from cpulaunch.watch.report import report_path_of
 
 # For the verdict and the report, after the job has ended.
 _FAREWELL_SECONDS = 20.0
@@ -30,7 +29,7 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
         return proceed(job)
     from cpulaunch.watch.standin import StandIn, end_as
 
-    report = checked_report_path(job.settings.report, _report_tag(job)) if job.settings.report else None
+    report = report_path_of(job)
     folder = _make_counter_folder()
     watched = job.with_hook("telemetry", {"folder": str(folder)}) if folder else job
     stand_in = StandIn(lambda: proceed(watched))
@@ -38,15 +37,6 @@ def stage(job: Job, proceed: Callable[[Job], int]) -> int:
     status = stand_in.wait(watcher.check)
     watcher.finish(status)
     return end_as(status)
-
-
-def _report_tag(job: Job) -> str:
-    """Launchers on other nodes, or of other ranks, get the same flags and often the same folder."""
-    if job.situation.outer and job.situation.outer.rank:
-        return f".rank{job.situation.outer.rank}"
-    if job.settings.node_rank:
-        return f".node{job.settings.node_rank}"
-    return f".{os.uname().nodename}" if job.settings.rdzv_endpoint else ""
 
 
 def _make_counter_folder() -> Path | None:
@@ -62,7 +52,7 @@ class _Watcher:
 
     def __init__(self, job: Job, job_pid: int, folder: Path | None, report: Path | None) -> None:
         self._folder = folder
-        self._draws = job.settings.watch and dock.is_screen(2)
+        self._draws = job.settings.watch and terminal.is_screen(2)
         self._pid = 0
         parent = os.getpid()
         try:
@@ -75,7 +65,11 @@ class _Watcher:
             status = 1
             try:
                 os.close(self._news)
-                _watch(job, job_pid, folder, report, parent, news)
+                from cpulaunch.watch.standin import signal_at_death_of
+                from cpulaunch.watch.watcher import watch_launch
+
+                signal_at_death_of(parent, signal.SIGCONT)
+                watch_launch(job, job_pid, folder, report, news)
                 status = 0
             except BaseException as error:
                 say(f"the watcher failed: {error!r}")
@@ -117,47 +111,10 @@ class _Watcher:
     def _clean_up(self) -> None:
         """What a killed watcher could not do. Without the folder, new workers keep no counter files."""
         self._remove_folder()
-        if self._draws and dock.in_foreground(2):
+        if self._draws and terminal.in_foreground(2):
             with contextlib.suppress(OSError):
-                os.write(2, dock.RELEASE.encode())
+                os.write(2, terminal.RELEASE.encode())
 
     def _remove_folder(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _watch(job: Job, job_pid: int, folder: Path | None, report: Path | None, parent: int, news: int) -> None:
-    """The watching process. Signals for the job stay blocked here, so that it lives to give a verdict."""
-    from cpulaunch.watch.counters import CounterFolder
-    from cpulaunch.watch.scenes import planned_scene
-    from cpulaunch.watch.session import Session
-    from cpulaunch.watch.standin import signal_at_death_of
-
-    signal_at_death_of(parent, signal.SIGCONT)
-    _step_aside(job)
-    settings = job.settings
-    session = Session(
-        job_pid,
-        planned_scene(job),
-        counters=CounterFolder(folder) if folder else None,
-        report=report,
-        interval=settings.watch_interval,
-        log_every=settings.watch_log_every,
-        fd=2 if settings.watch else None,
-    )
-    session.run(is_over=lambda: bool(select.select([news], [], [], 0)[0]))
-    status = os.read(news, 16)
-    session.conclude(int(status) if status else -signal.SIGKILL)
-
-
-def _step_aside(job: Job) -> None:
-    """Let go of the job's stdin and stdout, and keep off its compute CPUs where there are others."""
-    nothing = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nothing, 0)
-    os.dup2(nothing, 1)
-    procfs.rename("cpulaunch-watch")
-    shares = [rank.share for rank in job.plan.ranks]
-    spare = {cpu for share in shares for cpu in share.cpus} - {cpu for s in shares for cpu in s.compute_cpus}
-    if spare:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, spare)

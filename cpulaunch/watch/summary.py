@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from cpulaunch import cpulist
 from cpulaunch.formatting import clock, counted, percent, printable, size, time_span
-from cpulaunch.watch.diagnose.case import Finding
-from cpulaunch.watch.diagnose.verdict import MIN_SECONDS, MIN_STEPS, Verdict
+from cpulaunch.watch.diagnose import MIN_SECONDS, MIN_STEPS, Verdict
+from cpulaunch.watch.diagnose.evidence import Finding
 from cpulaunch.watch.frames import Frame, Tally, WorkerView, ratio
 from cpulaunch.watch.history import START_SECONDS, History
 
@@ -30,8 +30,8 @@ def worker_states(workers: Iterable[WorkerView]) -> str:
 
 
 def figures(history: History, frame: Frame) -> list[str]:
-    use = frame.job
-    cpus = history.scene.job_cpus((history.working_views or history.views).values())
+    use = frame.all_ranks
+    cpus = history.job.all_cpus((history.working_views or history.views).values())
     parts = [f"{ratio(use.run, frame.seconds):.1f} of {counted(len(cpus), 'CPU')} in use"]
     if use.steps:
         parts.append(step_split(use))
@@ -47,7 +47,7 @@ def log_line(history: History, frame: Frame, verdict: Verdict) -> str:
         parts.append(f"workers {workers}")
     parts.append(f"memory {size(sum(view.rss_bytes for view in views))}")
     if placed := sum(sum(view.bytes_by_node.values()) for view in views):
-        parts[-1] += f", {percent(sum(map(history.scene.remote_bytes, views)) / placed)} remote"
+        parts[-1] += f", {percent(sum(map(history.job.remote_bytes, views)) / placed)} remote"
     parts += [f"{finding.code}: try {finding.flags}" for finding in verdict.findings]
     return " | ".join(parts)
 
@@ -55,7 +55,7 @@ def log_line(history: History, frame: Frame, verdict: Verdict) -> str:
 def headline(history: History, verdict: Verdict) -> str:
     if verdict.judged:
         return f"{counted(len(verdict.findings), 'problem')} found" if verdict.findings else "no problem found"
-    if history.steps or history.scene.from_outside:
+    if history.steps or history.job.from_outside:
         steps = f" and {MIN_STEPS} steps" if history.steps else ""
         return f"too short to judge; that takes {MIN_SECONDS:g} s{steps} of steady work"
     return f"too short to judge; no training step was seen, and the first {START_SECONDS:g} s count as start-up"
@@ -68,7 +68,7 @@ def titled(finding: Finding, history: History) -> str:
 
 
 def remedy(finding: Finding, history: History) -> str:
-    return f"cpulaunch {finding.flags} ..." if history.scene.from_outside else finding.flags
+    return f"cpulaunch {finding.flags} ..." if history.job.from_outside else finding.flags
 
 
 def verdict_text(history: History, verdict: Verdict) -> str:

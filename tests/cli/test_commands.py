@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from cpulaunch import __version__
-from cpulaunch.cli.main import COMMANDS
+from cpulaunch.cli import COMMANDS
 from tests.machines import sysroot
 from tests.running import CPULAUNCH, CPUS, needs_two_cpus
 

@@ -3,9 +3,8 @@ import venv
 
 import pytest
 
-from cpulaunch.doctor import placement, software, system
-from cpulaunch.doctor.check import FAIL, INFO, OK, WARN, Check
-from cpulaunch.doctor.examine import exit_status
+from cpulaunch.doctor import checks, exit_status, placement
+from cpulaunch.doctor.checks import FAIL, INFO, OK, WARN, Check
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Note, Runtime, Share
 from cpulaunch.planner.build import make_plan
@@ -25,15 +24,15 @@ def test_a_real_examination_reads_placement_back_and_names_what_is_wrong(launch)
     few_files = ("sh", "-c", 'ulimit -S -n 512; exec "$@"', "sh")
     run = launch("doctor", "--json", "--strict", prefix=few_files, env={"OMP_NUM_THREAD": "4"})
     report = json.loads(run.out)
-    checks = {check["name"]: check for check in report["checks"]}
+    results = {check["name"]: check for check in report["checks"]}
     assert (run.status, report["schema"], report["status"]) == (1, 1, "warn")
-    assert checks["torch"]["status"] in (OK, INFO)  # on AMD it advises a flag
-    assert checks["placement"]["summary"].endswith(("as planned", "other programs crowd them"))
-    assert "OpenMP (lib" in checks["openmp"]["summary"]
-    assert checks["variables"]["fix"] == "did you mean OMP_NUM_THREADS?"
-    assert (checks["open files"]["status"], checks["open files"]["summary"][:9]) == (WARN, "limit 512")
-    assert {"cpu", "allocators", "numactl", "huge pages", "governor", "quota", "/dev/shm"} < checks.keys()
-    assert {"temp dir", "other load"} < checks.keys()
+    assert results["torch"]["status"] in (OK, INFO)  # on AMD it advises a flag
+    assert results["placement"]["summary"].endswith(("as planned", "other programs crowd them"))
+    assert "OpenMP (lib" in results["openmp"]["summary"]
+    assert results["variables"]["fix"] == "did you mean OMP_NUM_THREADS?"
+    assert (results["open files"]["status"], results["open files"]["summary"][:9]) == (WARN, "limit 512")
+    assert {"cpu", "allocators", "numactl", "huge pages", "governor", "quota", "/dev/shm"} < results.keys()
+    assert {"temp dir", "other load"} < results.keys()
 
 
 def test_a_python_without_torch_fails(launch, tmp_path):
@@ -46,8 +45,8 @@ def test_a_python_without_torch_fails(launch, tmp_path):
 
 @pytest.mark.parametrize(("status", "statuses"), [(OK, (0, 0)), (INFO, (0, 0)), (WARN, (0, 1)), (FAIL, (1, 1))])
 def test_exit_status(status, statuses):
-    checks = [Check("a", OK, ""), Check("b", status, "")]
-    assert (exit_status(checks, strict=False), exit_status(checks, strict=True)) == statuses
+    results = [Check("a", OK, ""), Check("b", status, "")]
+    assert (exit_status(results, strict=False), exit_status(results, strict=True)) == statuses
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_placement_that_differs_from_the_plan_fails(change, fault):
     ],
 )
 def test_variables(environ, words):
-    (check,) = software.variables(job(environ=environ))
+    (check,) = checks.variables(job(environ=environ))
     assert words in check.summary
     assert check.status == (OK if "none" in words else WARN)
 
@@ -92,31 +91,31 @@ def test_threads_that_gave_way_to_other_programs_are_no_failure():
 
 def test_torch_builds():
     with_avx = situation(machine()._replace(isa=frozenset({"avx2", "avx512"})))
-    assert software.torch_build(SEEN, with_avx).status == OK
-    assert "--fast-mkl" in software.torch_build(SEEN, with_avx, [Note("slow-mkl", "")]).fix
-    assert "the CPU has avx512" in software.torch_build({**SEEN, "capability": "DEFAULT"}, with_avx).summary
+    assert checks.torch_build(SEEN, with_avx).status == OK
+    assert "--fast-mkl" in checks.torch_build(SEEN, with_avx, [Note("slow-mkl", "")]).fix
+    assert "the CPU has avx512" in checks.torch_build({**SEEN, "capability": "DEFAULT"}, with_avx).summary
     bare = {**SEEN, "built_with": dict.fromkeys(SEEN["built_with"], False)}
-    assert "without OpenMP and oneDNN" in software.torch_build(bare, with_avx).summary
+    assert "without OpenMP and oneDNN" in checks.torch_build(bare, with_avx).summary
 
 
 def test_openmp_runtimes(tmp_path):
     gnu, intel = "/torch/lib/libgomp.so.1", "/conda/lib/libiomp5.so"
-    assert software.openmp({"libraries": [gnu, "/lib/libcompress.so"]}, job()).status == OK
-    assert "several runtimes" in software.openmp({"libraries": [gnu, intel]}, job()).summary
-    assert software.openmp({"libraries": [intel]}, job()).fix == "--omp intel"
-    assert software.openmp({"libraries": [gnu, intel]}, job(environ={"LD_PRELOAD": intel})).status == OK
+    assert checks.openmp({"libraries": [gnu, "/lib/libcompress.so"]}, job()).status == OK
+    assert "several runtimes" in checks.openmp({"libraries": [gnu, intel]}, job()).summary
+    assert checks.openmp({"libraries": [intel]}, job()).fix == "--omp intel"
+    assert checks.openmp({"libraries": [gnu, intel]}, job(environ={"LD_PRELOAD": intel})).status == OK
     write(tmp_path, {"scikit_learn.libs/libgomp-a34b3233.so.1.0.0": ""})
     beside = job(runtime=Runtime(site_dirs=(str(tmp_path),)))
-    assert "scikit_learn would load another" in software.openmp({"libraries": [gnu]}, beside).summary
+    assert "scikit_learn would load another" in checks.openmp({"libraries": [gnu]}, beside).summary
 
 
 def test_missing_allocators_and_numactl_have_install_lines_without_root():
     runtime = Runtime(libraries={"tcmalloc": "/a"}, broken={"jemalloc": "/b"}, glibc=(2, 28))
-    checks = [*software.allocators(runtime, "glibc"), software.numactl(situation(runtime=runtime))]
-    assert [(check.name, check.status) for check in checks] == [
+    results = [*checks.allocators(runtime, "glibc"), checks.numactl(situation(runtime=runtime))]
+    assert [(check.name, check.status) for check in results] == [
         *(("allocators", OK), ("jemalloc", WARN), ("mimalloc", INFO), ("numactl", INFO))
     ]
-    assert all("(no root)" in check.fix and "apt install" in check.fix for check in checks[1:])
+    assert all("(no root)" in check.fix and "apt install" in check.fix for check in results[1:])
 
 
 @pytest.mark.parametrize(
@@ -136,23 +135,23 @@ def test_governor(tmp_path, governor, driver, preference, status):
         "energy_performance_preference": preference,
     }
     write(tmp_path, {f"{CPU}/cpu3/cpufreq/{name}": value for name, value in files.items()})
-    assert system.governor(situation(), Root(str(tmp_path))).status == status
+    assert checks.governor(situation(), Root(str(tmp_path))).status == status
 
 
 def test_limits_and_folders(tmp_path, monkeypatch):
-    assert system.quota(situation(cpu_quota=2.5), 8).fix.startswith("--threads 2,")
-    assert system.quota(situation(cpu_quota=2.5), 2).status == INFO
-    assert system.huge_pages(situation(runtime=Runtime(huge_pages="never"))).status == WARN
-    assert system.temp_dir(situation(runtime=Runtime(network_tmp="/nfs/tmp"))).status == WARN
-    assert "cannot be written" in system.temp_dir(situation(environ={"TMPDIR": "/no/such"})).summary
-    assert system.shared_memory(str(tmp_path / "none")).status == FAIL
-    usage = system.shutil.disk_usage(tmp_path)._replace(free=64 << 20)
-    monkeypatch.setattr(system.shutil, "disk_usage", lambda _: usage)
-    assert system.shared_memory(str(tmp_path)).summary.startswith("only 64 MiB free")
+    assert checks.quota(situation(cpu_quota=2.5), 8).fix.startswith("--threads 2,")
+    assert checks.quota(situation(cpu_quota=2.5), 2).status == INFO
+    assert checks.huge_pages(situation(runtime=Runtime(huge_pages="never"))).status == WARN
+    assert checks.temp_dir(situation(runtime=Runtime(network_tmp="/nfs/tmp"))).status == WARN
+    assert "cannot be written" in checks.temp_dir(situation(environ={"TMPDIR": "/no/such"})).summary
+    assert checks.shared_memory(str(tmp_path / "none")).status == FAIL
+    usage = checks.shutil.disk_usage(tmp_path)._replace(free=64 << 20)
+    monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: usage)
+    assert checks.shared_memory(str(tmp_path)).summary.startswith("only 64 MiB free")
 
 
 def test_load_on_a_granted_core_or_its_sibling_is_named_with_the_free_cpus():
     granted = situation(cpus="0-3")
-    assert system.other_load(granted, {5: 1.0}).status == OK
-    check = system.other_load(granted, {0: 1.0, 9: 1.0})
+    assert checks.other_load(granted, {5: 1.0}).status == OK
+    check = checks.other_load(granted, {0: 1.0, 9: 1.0})
     assert (check.status, check.fix) == (WARN, "--cpus 2-3")

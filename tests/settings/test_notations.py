@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpulaunch import cpulist
-from cpulaunch.cli.split import split
+from cpulaunch.cli.invocation import parse
 from cpulaunch.errors import UserError
 from cpulaunch.files import read_text
 from cpulaunch.launch import exports
@@ -65,7 +65,7 @@ def test_any_value_is_refused_in_one_line_or_survives_as_flags(name, text):
     except UserError as error:
         assert "\n" not in str(error)
     else:
-        assert dataclasses.replace(Settings(), **split(settings.flags(), {})[0].given) == settings
+        assert dataclasses.replace(Settings(), **parse(settings.flags(), {})[0].given) == settings
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_any_value_is_refused_in_one_line_or_survives_as_flags(name, text):
     ],
 )
 def test_the_line_splits_at_the_target(line, given, words):
-    invocation, _ = split(line.split(), {})
+    invocation, _ = parse(line.split(), {})
     assert (invocation.given, invocation.words) == (given, tuple(words.split()))
 
 

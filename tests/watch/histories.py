@@ -2,10 +2,9 @@
 
 from cpulaunch.planner.build import make_plan
 from cpulaunch.settings import Settings
-from cpulaunch.watch.frames import Frame, LoopView, RankView, Tally, ThreadView, WorkerView
+from cpulaunch.watch.frames import Frame, LoopView, RankView, Sample, Tally, ThreadView, WorkerView
 from cpulaunch.watch.history import History
-from cpulaunch.watch.sampler import Sample
-from cpulaunch.watch.scene import Scene
+from cpulaunch.watch.job import WatchedJob
 from tests.machines import situation
 
 
@@ -13,7 +12,7 @@ def history(hardware, use, workers=0, settings=None, outside=False, command="tra
     """Ten seconds of a job. `use` is one second of a rank, or a function from its rank to that."""
     plan = make_plan(situation(hardware), settings or Settings())
     shares = {rank.local_rank: rank.share for rank in plan.ranks}
-    seen = History(Scene(command, hardware, {} if outside else shares))
+    seen = History(WatchedJob(command, hardware, {} if outside else shares))
     tallies = {rank: use(rank) if callable(use) else use for rank in shares}
     views = {
         rank: _view(rank, share, workers, pages or {}, None if outside else {"distributed": len(shares) > 1, **loop})

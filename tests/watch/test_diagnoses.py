@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from cpulaunch.cli.split import split
+from cpulaunch.cli.invocation import parse
 from cpulaunch.model import NumaNode
 from cpulaunch.planner.build import make_plan
 from cpulaunch.settings import Settings
 from cpulaunch.watch import summary
-from cpulaunch.watch.diagnose.verdict import judge
+from cpulaunch.watch.diagnose import judge
 from cpulaunch.watch.frames import Tally
 from cpulaunch.watch.history import History
+from cpulaunch.watch.job import WatchedJob
 from cpulaunch.watch.sampler import Sampler
-from cpulaunch.watch.scene import Scene
 from tests.machines import machine, situation
 from tests.watch.histories import history, second
 
@@ -29,8 +29,8 @@ def found(seen):
     verdict = judge(seen, seen.timeline.frames)
     assert verdict.judged
     for finding in verdict.findings:
-        given = split([*finding.flags.split(), "train.py"], {})[0].given
-        make_plan(situation(seen.scene.machine), Settings(**given))
+        given = parse([*finding.flags.split(), "train.py"], {})[0].given
+        make_plan(situation(seen.job.machine), Settings(**given))
     return {finding.code: finding.flags for finding in verdict.findings}
 
 
@@ -146,12 +146,12 @@ def test_real_pages_are_remote_for_cpus_said_to_be_on_another_node():
         pytest.skip("this kernel has no NUMA support")
     hardware = machine(sockets=1, cores=os.cpu_count(), threads=1)
     nodes = (NumaNode(0, frozenset(), True, {}), NumaNode(999, hardware.cpus, True, {}))
-    scene = Scene("", hardware._replace(nodes=nodes))
+    job = WatchedJob("", hardware._replace(nodes=nodes))
     held = b"\1" * (128 << 20)
-    sample = Sampler(os.getpid(), scene).sample()
+    sample = Sampler(os.getpid(), job).sample()
     (view,) = sample.views.values()
-    assert scene.remote_bytes(view) >= len(held)
-    seen = History(scene)
+    assert job.remote_bytes(view) >= len(held)
+    seen = History(job)
     for start in range(3):
         seen.add(sample._replace(frame=replace(sample.frame, start=start, seconds=1)))
     assert found(seen)["remote-memory"] == "--memory bind"

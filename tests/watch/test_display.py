@@ -13,8 +13,8 @@ import pytest
 from rich.text import Text
 
 from cpulaunch.settings import Settings
-from cpulaunch.watch import view
-from cpulaunch.watch.diagnose.verdict import judge
+from cpulaunch.watch import panel
+from cpulaunch.watch.diagnose import judge
 from cpulaunch.watch.report import write_report
 from tests.machines import machine
 from tests.running import CPULAUNCH, PRELUDE, wait_until
@@ -24,7 +24,7 @@ HOSTILE = "train.py '</script><script>document.title=\"run\"</script>' [red]\x1b
 
 
 def screen(seen, columns, room):
-    lines = view.ansi_lines(view.panel(seen, judge(seen, seen.timeline.frames), columns, room), columns)
+    lines = panel.ansi_lines(panel.compose(seen, judge(seen, seen.timeline.frames), columns, room), columns)
     assert "\x1b[2J" not in "".join(lines)
     return [Text.from_ansi(line).plain for line in lines]
 
@@ -54,7 +54,7 @@ def test_the_panel_of_two_sockets_shows_everything_at_80_by_24():
 
 
 def test_the_sparkline_stacks_waiting_on_compute():
-    top, bottom = view.sparkline([(0.1, 0.0), (0.2, 0.1)], rows=2)
+    top, bottom = panel.sparkline([(0.1, 0.0), (0.2, 0.1)], rows=2)
     assert (top.plain, bottom.plain) == (" █", "██")
     assert (top.spans[-1].style, [span.style for span in bottom.spans]) == ("yellow", ["cyan"])
 
@@ -71,7 +71,7 @@ def tmux(tmp_path):
             return subprocess.run(argv, env=env, check=True, capture_output=True, text=True).stdout
 
         run(
-            "new-session",
+            "new-watcher",
             "-d",
             "-x",
             "80",

@@ -35,7 +35,7 @@ def test_a_process_that_has_ended_reads_as_nothing():
         assert process.pid in procfs._family_by_scan(os.getpid())
         assert [thread.tid for thread in procfs.threads(process.pid)] == [process.pid]
         process.communicate(b"\n")
-    assert (procfs.birth(process.pid), procfs.threads(process.pid), procfs.environ(process.pid)) == (
+    assert (procfs.start_time(process.pid), procfs.threads(process.pid), procfs.environ(process.pid)) == (
         None,
         [],
         {},
@@ -49,7 +49,7 @@ def test_a_timeline_stays_bounded_and_loses_nothing():
         timeline.append(Frame(second, 1, {0: Tally(steps=now)}, {0: 0.5}))
         assert len(timeline.frames) <= 16
     whole = total(timeline.frames)
-    assert (whole.seconds, whole.job.steps, whole.load(0)) == (3000, steps, pytest.approx(0.5))
+    assert (whole.seconds, whole.all_ranks.steps, whole.load(0)) == (3000, steps, pytest.approx(0.5))
     assert [frame.start for frame in timeline.frames] == list(range(0, 3000, 256))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cpulaunch.cli.split import split
+from cpulaunch.cli.invocation import parse
 from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.survey import read_hardware
@@ -34,7 +34,7 @@ def watched(launch, tmp_path):
         assert report["judged"], job.err
         for finding in report["findings"]:
             assert f"try: {finding['flags']}\n" in job.err
-            assert split([*finding["flags"].split(), "train.py"], {})[0].given
+            assert parse([*finding["flags"].split(), "train.py"], {})[0].given
         return report
 
     return run

@@ -6,44 +6,44 @@ import math
 from statistics import median
 
 from cpulaunch.formatting import counted, percent
-from cpulaunch.watch.diagnose.case import Finding, RankCase
+from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence
 from cpulaunch.watch.frames import ratio
 
 
-def _in_one_world(case: RankCase) -> bool:
-    if case.view.loop:
-        return case.view.loop.distributed
-    return case.view.environ.get("WORLD_SIZE", "1") != "1"
+def _in_one_world(seen: RankEvidence) -> bool:
+    if seen.view.loop:
+        return seen.view.loop.distributed
+    return seen.view.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def _data_seconds(case: RankCase) -> float:
+def _data_seconds(seen: RankEvidence) -> float:
     """Waiting for data, less the part that the main thread spent making batches itself."""
-    return case.use.wait_seconds if case.workers else case.use.fetch_blocked_seconds
+    return seen.use.wait_seconds if seen.workers else seen.use.fetch_blocked_seconds
 
 
-def _resting_seconds(case: RankCase) -> float:
+def _resting_seconds(seen: RankEvidence) -> float:
     """Asleep on something of its own, with the share lowered by its sampling error."""
-    at_rest = case.use.glances_at_rest
-    return case.seconds * ratio(at_rest - math.sqrt(at_rest), case.use.glances)
+    at_rest = seen.use.polls_at_rest
+    return seen.seconds * ratio(at_rest - math.sqrt(at_rest), seen.use.polls)
 
 
-def _waiting_share(case: RankCase) -> float:
-    unexplained = 1 - ratio(_own_seconds(case) + case.use.main_queued, case.seconds)
-    use = case.use
-    return min(unexplained, use.glances_at_lock / use.glances) if use.glances_at_rest else unexplained
+def _waiting_share(seen: RankEvidence) -> float:
+    unexplained = 1 - ratio(_own_seconds(seen) + seen.use.main_queued, seen.seconds)
+    use = seen.use
+    return min(unexplained, use.polls_at_lock / use.polls) if use.polls_at_rest else unexplained
 
 
-def _own_seconds(case: RankCase) -> float:
+def _own_seconds(seen: RankEvidence) -> float:
     """Time on the rank's own work. It sleeps through the rest, waiting for the other ranks' gradients."""
-    return case.use.main_run + max(_data_seconds(case), _resting_seconds(case))
+    return seen.use.main_run + max(_data_seconds(seen), _resting_seconds(seen))
 
 
-def straggler(cases: list[RankCase]) -> Finding | None:
-    cases = [case for case in cases if _in_one_world(case)]
-    if len(cases) < 2:
+def straggler(ranks: list[RankEvidence]) -> Finding | None:
+    ranks = [seen for seen in ranks if _in_one_world(seen)]
+    if len(ranks) < 2:
         return None
-    slow = max(cases, key=_own_seconds)
-    others = [case for case in cases if case is not slow]
+    slow = max(ranks, key=_own_seconds)
+    others = [seen for seen in ranks if seen is not slow]
     excess = _own_seconds(slow) / max(median(map(_own_seconds, others)), slow.seconds / 100)
     asleep = median(map(_waiting_share, others))
     if excess < 1.5 or asleep < 0.2:
@@ -64,8 +64,8 @@ def straggler(cases: list[RankCase]) -> Finding | None:
             "Do that less often, "
             "or in a thread; with fewer ranks, fewer wait (the global batch shrinks)."
         )
-        flags = f"--ddp {len(cases) // 2}"
-    elif slow.threads < (threads := max(case.threads for case in others)):
+        flags = f"--ddp {len(ranks) // 2}"
+    elif slow.threads < (threads := max(seen.threads for seen in others)):
         evidence.append(f"rank {rank} has {counted(slow.threads, 'thread')}, the others {threads}")
         advice, flags = "Give all ranks the same number of threads.", f"--threads {threads} --force-threads"
     else:
@@ -73,5 +73,5 @@ def straggler(cases: list[RankCase]) -> Finding | None:
             "It has more to compute: longer samples, or logging and validation that only it does. Even that "
             "out, or use fewer and wider ranks, whose cores all help (the global batch shrinks)."
         )
-        flags = f"--ddp {len(cases) // 2}"
+        flags = f"--ddp {len(ranks) // 2}"
     return Finding("straggler", f"Rank {rank} holds the others up", tuple(evidence), advice, flags, (rank,))

@@ -1,16 +1,24 @@
-"""What a job is held against: the machine, its plan if it has one, and its quota."""
+"""What is known of a job before it is sampled: the machine, its plan if it has one, and its quota."""
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from cpulaunch.launch.job import Job
 from cpulaunch.model import Machine, Share
+from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.root import Root
+from cpulaunch.probe.survey import read_hardware
+from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import RankView
 
 
 @dataclass(frozen=True)
-class Scene:
+class WatchedJob:
     command: str
     machine: Machine
     shares: Mapping[int, Share] = field(default_factory=dict)  # by local rank; none for a job seen from outside
@@ -33,7 +41,7 @@ class Scene:
         share = self.share(view)
         return frozenset(share.cpus) if share else view.reach
 
-    def job_cpus(self, views: Iterable[RankView]) -> frozenset[int]:
+    def all_cpus(self, views: Iterable[RankView]) -> frozenset[int]:
         if self.shares:
             return frozenset(cpu for share in self.shares.values() for cpu in share.cpus)
         return frozenset(cpu for view in views for cpu in view.reach)
@@ -55,10 +63,49 @@ class Scene:
         local = self.nodes_of(view)
         return sum(size for node, size in view.bytes_by_node.items() if node not in local)
 
-    def strays(self, view: RankView) -> int:
+    def misplaced(self, view: RankView) -> int:
         """How many working threads and workers last ran where the plan does not put them."""
         share = self.share(view)
         if share is None:
             return 0
         places = [thread.cpu for thread in view.active_threads] + [worker.cpu for worker in view.workers]
         return sum(cpu not in share.cpus for cpu in places)
+
+
+_MAX_COMMAND = 300
+
+
+def launched_job(job: Job) -> WatchedJob:
+    situation = job.situation
+    shares = {rank.local_rank: rank.share for rank in job.plan.ranks}
+    limits = [source.cpus for source in (situation.outer, situation.batch) if source and source.cpus]
+    command = shlex.join(job.target.words) if job.target else ""
+    quota, stat_path = _quota("self")
+    return WatchedJob(
+        command[:_MAX_COMMAND],
+        situation.machine,
+        shares,
+        job.plan.allocator,
+        quota,
+        stat_path,
+        min(limits, default=None),
+    )
+
+
+def running_job(pid: int) -> WatchedJob:
+    machine, _ = read_hardware(Root(), recorded=False)
+    program, *args = procfs.command(pid)
+    command = shlex.join([os.path.basename(program), *args])
+    quota, stat_path = _quota(pid)
+    return WatchedJob(command[:_MAX_COMMAND], machine, {}, _allocator(procfs.environ(pid)), quota, stat_path)
+
+
+def _quota(pid: int | str) -> tuple[float | None, str | None]:
+    found = Cgroups(Root(), pid).cpu_quota()
+    return (found[0], f"{found[1]}/cpu.stat") if found else (None, None)
+
+
+def _allocator(environ: dict[str, str]) -> str:
+    if preloaded := re.search(r"lib(\w+malloc)", environ.get("LD_PRELOAD", "")):
+        return preloaded[1]
+    return "glibc" if "glibc.malloc.mmap_max=0" in environ.get("GLIBC_TUNABLES", "") else "system"

@@ -1,24 +1,27 @@
-"""The watcher's loop: look, show, sleep; and at the end, the verdict and the report."""
+"""The watcher's loop: sample, show, sleep; and at the end, the verdict and the report."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import random
+import select
 import signal
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from cpulaunch.console import say
-from cpulaunch.watch import dock, summary
+from cpulaunch.errors import UserError
+from cpulaunch.launch.job import Job
+from cpulaunch.watch import procfs, summary, terminal
 from cpulaunch.watch.counters import CounterFolder
-from cpulaunch.watch.diagnose.verdict import Verdict, judge
+from cpulaunch.watch.diagnose import Verdict, judge
 from cpulaunch.watch.frames import Frame
 from cpulaunch.watch.history import History
-from cpulaunch.watch.report import write_report
+from cpulaunch.watch.job import WatchedJob, launched_job, running_job
+from cpulaunch.watch.report import checked_report_path, write_report
 from cpulaunch.watch.sampler import Sampler
-from cpulaunch.watch.scene import Scene
 from cpulaunch.watch.standin import take_default_action
 
 # Compute threads wait for each other, so CPU time taken from one is taken from all. However many
@@ -29,31 +32,31 @@ _JUDGE_EVERY = 3.0
 _FIRST_LOG_LINE = 15.0
 # So that a job which the scheduler kills outright still leaves a report.
 _SAVE_EVERY = 300.0
-_WAKERS = frozenset({signal.SIGCONT, signal.SIGWINCH, signal.SIGTSTP})
+_TERMINAL_SIGNALS = frozenset({signal.SIGCONT, signal.SIGWINCH, signal.SIGTSTP})
 
 
 class _LiveView:
     def __init__(self, fd: int) -> None:
-        self._dock = dock.Dock(fd)
+        self._footer = terminal.Footer(fd)
         self._verdict = Verdict(False, Frame(), (), ())
         self._judged_at = 0.0
 
     def show(self, history: History) -> None:
-        from cpulaunch.watch import view
+        from cpulaunch.watch import panel
 
         if history.seconds >= self._judged_at + _JUDGE_EVERY:
             self._judged_at = history.seconds
             self._verdict = judge(history, list(history.recent))
         with contextlib.suppress(OSError):  # the terminal has hung up
-            room = self._dock.room()
+            room = self._footer.room()
             if room:
-                self._dock.draw(view.ansi_lines(view.panel(history, self._verdict, *room), room[0]))
+                self._footer.draw(panel.ansi_lines(panel.compose(history, self._verdict, *room), room[0]))
             else:
-                self._dock.release()
+                self._footer.release()
 
     def hide(self) -> None:
         with contextlib.suppress(OSError):
-            self._dock.release()
+            self._footer.release()
 
 
 class _LogLines:
@@ -76,11 +79,11 @@ class _LogLines:
         """Lines stay."""
 
 
-class Session:
+class Watcher:
     def __init__(
         self,
         pid: int,
-        scene: Scene,
+        job: WatchedJob,
         *,
         counters: CounterFolder | None,
         report: Path | None,
@@ -89,24 +92,24 @@ class Session:
         fd: int | None,
     ) -> None:
         """`fd` gets the live view or the lines, and the verdict; with None only the report is made."""
-        self._history = History(scene)
-        self._sampler = Sampler(pid, scene, counters)
+        self._history = History(job)
+        self._sampler = Sampler(pid, job, counters)
         self._report = report
         self._interval = interval
         self._fd = fd
         self._display: _LiveView | _LogLines | None = None
         if fd is not None:
-            self._display = _LiveView(fd) if dock.is_screen(fd) else _LogLines(fd, log_every)
+            self._display = _LiveView(fd) if terminal.is_screen(fd) else _LogLines(fd, log_every)
 
-    def run(self, is_over: Callable[[], bool], enders: Collection[int] = ()) -> None:
-        """Until `is_over()`, asked after each sleep and each SIGCONT, or until a signal of `enders`."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, {*_WAKERS, *enders})
+    def run(self, is_over: Callable[[], bool], stop_signals: Collection[int] = ()) -> None:
+        """Until `is_over()`, asked after each sleep and each SIGCONT, or until a signal of `stop_signals`."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, {*_TERMINAL_SIGNALS, *stop_signals})
         rest_per_work = _REST_PER_WORK * min(self._interval, 1)
         work = 0.0
         saved_at = 0.0
         started = time.thread_time()
         try:
-            while self._glance_for(max(self._interval, work * rest_per_work), is_over, enders):
+            while self._poll_for(max(self._interval, work * rest_per_work), is_over, stop_signals):
                 self._history.add(self._sampler.sample())
                 if self._display:
                     self._display.show(self._history)
@@ -122,23 +125,23 @@ class Session:
                 self._display.hide()
         self._history.add(self._sampler.sample())
 
-    def _glance_for(self, seconds: float, is_over: Callable[[], bool], enders: Collection[int]) -> bool:
+    def _poll_for(self, seconds: float, is_over: Callable[[], bool], stop_signals: Collection[int]) -> bool:
         """At random moments, so as not to fall in step with the job. Returns whether to go on watching."""
         start = time.monotonic()
-        for moment in sorted(random.random() * seconds for _ in range(self._sampler.glances_wanted)):
-            if not self._sleep_until(start + moment, is_over, enders):
+        for moment in sorted(random.random() * seconds for _ in range(self._sampler.polls_wanted)):
+            if not self._sleep_until(start + moment, is_over, stop_signals):
                 return False
-            self._sampler.glance()
-        return self._sleep_until(start + seconds, is_over, enders)
+            self._sampler.poll()
+        return self._sleep_until(start + seconds, is_over, stop_signals)
 
-    def _sleep_until(self, deadline: float, is_over: Callable[[], bool], enders: Collection[int]) -> bool:
+    def _sleep_until(self, deadline: float, is_over: Callable[[], bool], stop_signals: Collection[int]) -> bool:
         while not is_over():
             left = deadline - time.monotonic()
             if left <= 0:
                 return True
-            woken = signal.sigtimedwait({*_WAKERS, *enders}, left)
+            woken = signal.sigtimedwait({*_TERMINAL_SIGNALS, *stop_signals}, left)
             number = woken.si_signo if woken else None
-            if number in enders:
+            if number in stop_signals:
                 break
             if number in (signal.SIGTSTP, signal.SIGWINCH) and self._display:
                 self._display.hide()
@@ -169,3 +172,63 @@ class Session:
 def _write(fd: int, text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(fd, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
+
+
+def watch_process(pid: int, seconds: float | None, report: str | None, interval: float, log_every: float) -> None:
+    """`cpulaunch watch PID`, through /proc alone: until the process ends, `seconds` have passed, or Ctrl-C."""
+    if not procfs.available():
+        raise UserError("watch needs Linux's /proc; run it on the Linux machine that runs the job")
+    start_time = procfs.start_time(pid)
+    if start_time is None:
+        raise UserError(f"no process {pid} runs on {os.uname().nodename}; find it with `pgrep -af python` on its node")
+    path = checked_report_path(report) if report else None
+    process = procfs.process_of(pid)
+    watcher = Watcher(
+        process,
+        running_job(process),
+        counters=None,
+        report=path,
+        interval=interval,
+        log_every=log_every,
+        fd=1,
+    )
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    watcher.run(
+        is_over=lambda: time.monotonic() >= deadline or procfs.start_time(pid) != start_time,
+        stop_signals=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    )
+    watcher.conclude(None)
+
+
+def watch_launch(job: Job, pid: int, counter_folder: Path | None, report: Path | None, status_fd: int) -> None:
+    """--watch and --report, in a process of their own: watches `pid` and its descendants, then gives the verdict.
+
+    To end it, write the job's exit status to `status_fd`, negative for a signal, and send SIGCONT.
+    """
+    _keep_out_of_the_way(job)
+    settings = job.settings
+    watcher = Watcher(
+        pid,
+        launched_job(job),
+        counters=CounterFolder(counter_folder) if counter_folder else None,
+        report=report,
+        interval=settings.watch_interval,
+        log_every=settings.watch_log_every,
+        fd=2 if settings.watch else None,
+    )
+    watcher.run(is_over=lambda: bool(select.select([status_fd], [], [], 0)[0]))
+    status = os.read(status_fd, 16)
+    watcher.conclude(int(status) if status else -signal.SIGKILL)
+
+
+def _keep_out_of_the_way(job: Job) -> None:
+    """Let go of the job's stdin and stdout, and keep off its compute CPUs where there are others."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    procfs.rename("cpulaunch-watch")
+    shares = [rank.share for rank in job.plan.ranks]
+    spare = {cpu for share in shares for cpu in share.cpus} - {cpu for s in shares for cpu in s.compute_cpus}
+    if spare:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, spare)

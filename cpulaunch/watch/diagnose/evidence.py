@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cpulaunch.model import Share
 from cpulaunch.watch.frames import Frame, RankView, Tally, ratio, total
-from cpulaunch.watch.scene import Scene
+from cpulaunch.watch.job import WatchedJob
 
 WAITING = 0.2  # of a step, from which waiting for data is worth a word
 
@@ -27,8 +27,8 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RankCase:
-    scene: Scene
+class RankEvidence:
+    job: WatchedJob
     view: RankView
     frames: list[Frame]
     use: Tally
@@ -36,12 +36,12 @@ class RankCase:
     sharers: int  # ranks that may run on the same CPUs, this one included
 
     @classmethod
-    def over(cls, frames: list[Frame], scene: Scene, view: RankView, sharers: int) -> RankCase:
+    def over(cls, frames: list[Frame], job: WatchedJob, view: RankView, sharers: int) -> RankEvidence:
         use = sum((frame.ranks.get(view.rank, Tally()) for frame in frames), Tally())
-        return cls(scene, view, frames, use, sum(frame.seconds for frame in frames), sharers)
+        return cls(job, view, frames, use, sum(frame.seconds for frame in frames), sharers)
 
-    def during(self, frames: list[Frame]) -> RankCase:
-        return RankCase.over(frames, self.scene, self.view, self.sharers)
+    def during(self, frames: list[Frame]) -> RankEvidence:
+        return RankEvidence.over(frames, self.job, self.view, self.sharers)
 
     @property
     def whole(self) -> Frame:
@@ -49,16 +49,16 @@ class RankCase:
 
     @property
     def share(self) -> Share | None:
-        return self.scene.share(self.view)
+        return self.job.share(self.view)
 
     @property
     def cpus(self) -> int:
         """Logical CPUs that the rank has to itself."""
-        return max(1, len(self.scene.cpus_of(self.view)) // self.sharers)
+        return max(1, len(self.job.cpus_of(self.view)) // self.sharers)
 
     @property
     def cores(self) -> int:
-        return max(1, len(self.scene.machine.cores_within(self.scene.cpus_of(self.view))) // self.sharers)
+        return max(1, len(self.job.machine.cores_within(self.job.cpus_of(self.view))) // self.sharers)
 
     @property
     def timed(self) -> bool:
@@ -91,7 +91,7 @@ class RankCase:
 
     @property
     def worker_cpu_seconds(self) -> float:
-        # Workers of short epochs come and go between two looks, but their fetches are counted.
+        # Workers of short epochs come and go between two samples, but their fetches are counted.
         return max(self.use.worker_run, self.use.fetch_cpu_seconds if self.workers else 0)
 
     @property

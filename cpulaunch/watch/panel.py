@@ -14,10 +14,10 @@ from cpulaunch import cpulist
 from cpulaunch.formatting import clock, counted, percent, printable, size
 from cpulaunch.model import Core
 from cpulaunch.watch import summary
-from cpulaunch.watch.diagnose.verdict import Verdict
+from cpulaunch.watch.diagnose import Verdict
 from cpulaunch.watch.frames import Frame, RankView, Tally, total
 from cpulaunch.watch.history import History
-from cpulaunch.watch.scene import Scene
+from cpulaunch.watch.job import WatchedJob
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _LABEL = 10
@@ -27,19 +27,19 @@ _WORKER_MARKS = {"busy": ("●", "green"), "idle": ("○", "dim"), "disk": ("◆
 _MAX_MARKS = 32
 
 
-def panel(history: History, verdict: Verdict, columns: int, room: int) -> list[Text]:
+def compose(history: History, verdict: Verdict, columns: int, room: int) -> list[Text]:
     """At most `room` lines: the fullest form that fits."""
     frame = history.recent[-1]
     head = [_title(history, columns), *_sockets(history, frame, columns)][: max(2, room // 2)]
-    foot = [*_quota(history.scene, frame), *_findings(history, verdict)][: room // 3]
+    foot = [*_quota(history.job, frame), *_findings(history, verdict)][: room // 3]
     room -= len(head) + len(foot)
     lately = total(list(history.recent)[-5:])
     views = list(history.views.values())
     for spark_rows in (3, 1):
-        body = [line for view in views for line in _rank(history.scene, view, lately, columns, spark_rows)]
+        body = [line for view in views for line in _rank(history.job, view, lately, columns, spark_rows)]
         if len(body) <= room:
             return head + body + foot
-    body = [_rank_in_brief(history.scene, view, lately) for view in views]
+    body = [_rank_in_brief(history.job, view, lately) for view in views]
     if len(body) > room:
         body[room - 1 :] = [_row("", (f"and {len(body) - room + 1} more ranks", "dim"))]
     return head + body + foot
@@ -58,7 +58,7 @@ def _row(label: str, *parts: str | Text | tuple[str, str]) -> Text:
 
 def _title(history: History, columns: int) -> Text:
     time = f" {clock(history.seconds)} ──"
-    name = Text(f" {printable(history.scene.command)} ")
+    name = Text(f" {printable(history.job.command)} ")
     name.truncate(columns - 16 - len(time), overflow="ellipsis")
     rule = "─" * (columns - 12 - name.cell_len - len(time))
     return Text.assemble(("── ", "dim"), ("cpulaunch", "bold"), name, (rule + time, "dim"))
@@ -66,13 +66,13 @@ def _title(history: History, columns: int) -> Text:
 
 def _sockets(history: History, frame: Frame, columns: int) -> list[Text]:
     """The job's CPUs are green; the others, where there is room for them, grey."""
-    scene = history.scene
-    ours = scene.job_cpus(history.views.values())
+    job = history.job
+    ours = job.all_cpus(history.views.values())
     lines = []
-    for socket, group in groupby(scene.machine.cores, key=lambda core: core.socket):
+    for socket, group in groupby(job.machine.cores, key=lambda core: core.socket):
         cores = list(group)
         cpus = [cpu for core in cores for cpu in core.cpus]
-        if ours.isdisjoint(cpus) and len(scene.machine.cores) > 2 * len(cores):
+        if ours.isdisjoint(cpus) and len(job.machine.cores) > 2 * len(cores):
             continue
         fits = len(cpus) * _METER <= 2 * (columns - _LABEL)
         rows = _meters(cpus, frame, ours, columns) if fits else _columns(cores, frame, ours, columns)
@@ -107,9 +107,9 @@ def _columns(cores: list[Core], frame: Frame, ours: frozenset[int], columns: int
     return rows
 
 
-def _rank(scene: Scene, view: RankView, lately: Frame, columns: int, spark_rows: int) -> list[Text]:
-    where = f"pid {view.pid} · CPUs {cpulist.render(scene.cpus_of(view))} · {_memory(scene, view)}"
-    lines = [_row(f"rank {view.rank}", where), _row("  threads", _threads(scene, view))]
+def _rank(job: WatchedJob, view: RankView, lately: Frame, columns: int, spark_rows: int) -> list[Text]:
+    where = f"pid {view.pid} · CPUs {cpulist.render(job.cpus_of(view))} · {_memory(job, view)}"
+    lines = [_row(f"rank {view.rank}", where), _row("  threads", _threads(job, view))]
     if view.workers:
         on = cpulist.render(worker.cpu for worker in view.workers)
         states = f" {summary.worker_states(view.workers)} · on {on}"
@@ -120,36 +120,36 @@ def _rank(scene: Scene, view: RankView, lately: Frame, columns: int, spark_rows:
     return lines
 
 
-def _rank_in_brief(scene: Scene, view: RankView, lately: Frame) -> Text:
+def _rank_in_brief(job: WatchedJob, view: RankView, lately: Frame) -> Text:
     line = _row(f"rank {view.rank}", f"{counted(len(view.active_threads), 'thread')} ", _worker_marks(view), " ")
-    if scene.strays(view):
+    if job.misplaced(view):
         line.append("off the plan ", "red")
     if view.loop and view.loop.recent:
         line.append(sparkline(view.loop.recent[-12:], 1)[0]).append(" ").append(_step_figures(view, lately))
     return line
 
 
-def _memory(scene: Scene, view: RankView) -> str:
-    placed, remote = sum(view.bytes_by_node.values()), scene.remote_bytes(view)
+def _memory(job: WatchedJob, view: RankView) -> str:
+    placed, remote = sum(view.bytes_by_node.values()), job.remote_bytes(view)
     if not placed:
-        return f"memory {size(view.rss_bytes)}" + (", all local" if len(scene.machine.nodes) < 2 else "")
+        return f"memory {size(view.rss_bytes)}" + (", all local" if len(job.machine.nodes) < 2 else "")
     return f"memory {size(placed - remote)} local, {size(remote)} remote"
 
 
-def _threads(scene: Scene, view: RankView) -> Text:
-    share = scene.share(view)
+def _threads(job: WatchedJob, view: RankView) -> Text:
+    share = job.share(view)
     working = sorted(view.active_threads, key=lambda thread: thread.cpu)
     line = Text()
     for thread in working[:_MAX_MARKS]:
-        stray = share is not None and thread.cpu not in share.cpus
-        line.append(_BLOCKS[max(1, round(thread.load * 8))], "red" if stray else _COMPUTE)
+        outside = share is not None and thread.cpu not in share.cpus
+        line.append(_BLOCKS[max(1, round(thread.load * 8))], "red" if outside else _COMPUTE)
     on = f" on {cpulist.render(thread.cpu for thread in working)}" if working else ""
     line.append(f"{' ' * bool(working)}{len(working)} working{on}")
     if share:
         planned = f"on {cpulist.render(share.compute_cpus)}" if share.pinned else "unpinned"
         line.append(f" · plan: {share.threads} {planned}", "dim")
-    if strays := scene.strays(view):
-        line.append(f" · {strays} off the plan", "red")
+    if misplaced := job.misplaced(view):
+        line.append(f" · {misplaced} off the plan", "red")
     return line
 
 
@@ -159,7 +159,7 @@ def _worker_marks(view: RankView) -> Text:
 
 def _step_figures(view: RankView, lately: Frame) -> Text:
     use = lately.ranks.get(view.rank, Tally())
-    if not use.steps and view.loop:  # steps that outlast the last few looks
+    if not use.steps and view.loop:  # steps that outlast the last few samples
         seconds, wait = view.loop.recent[-1]
         use = Tally(steps=1, step_seconds=seconds, wait_seconds=wait)
     line = Text(summary.step_split(use))
@@ -186,11 +186,11 @@ def sparkline(steps: Sequence[tuple[float, float]], rows: int) -> list[Text]:
     return lines
 
 
-def _quota(scene: Scene, frame: Frame) -> list[Text]:
-    if not scene.cpu_quota:
+def _quota(job: WatchedJob, frame: Frame) -> list[Text]:
+    if not job.cpu_quota:
         return []
     state = (f"throttled in {percent(frame.throttled_share)} of periods", "red")
-    return [_row("quota", f"{scene.cpu_quota:g} CPUs · ", state if frame.throttled_periods else "not throttled")]
+    return [_row("quota", f"{job.cpu_quota:g} CPUs · ", state if frame.throttled_periods else "not throttled")]
 
 
 def _findings(history: History, verdict: Verdict) -> list[Text]:

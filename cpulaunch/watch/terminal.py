@@ -29,7 +29,7 @@ def in_foreground(fd: int) -> bool:
         return os.isatty(fd)
 
 
-class Dock:
+class Footer:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._height = 0
