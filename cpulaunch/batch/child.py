@@ -8,7 +8,7 @@ import queue
 import signal
 from collections.abc import Callable, Collection
 
-from cpulaunch.process import tree
+from cpulaunch.launch import old_tree as tree
 from cpulaunch.watch.standin import run_to_status
 
 _ORPHAN_POLL_SECONDS = 0.1

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from cpulaunch.console import say
 from cpulaunch.errors import CANNOT_EXECUTE, UserError
 from cpulaunch.launch.become import become
+from cpulaunch.launch.old_tree import die_with_parent
 from cpulaunch.model import RankPlan
-from cpulaunch.process.tree import die_with_parent
 
 
 class Child(NamedTuple):

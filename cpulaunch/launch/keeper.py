@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from cpulaunch.errors import UserError
+from cpulaunch.launch import old_tree as tree
 from cpulaunch.launch.child import Child
 from cpulaunch.launch.supervisor import ABORT, FORWARDED, Outcome, Supervisor
-from cpulaunch.process import tree
 from cpulaunch.settings import Settings
 
 _FILES_PER_CHILD = 4

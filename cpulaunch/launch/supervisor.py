@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cpulaunch.launch import old_tree as tree
 from cpulaunch.launch.child import Child, spawn
 from cpulaunch.launch.echoes import Echoes
 from cpulaunch.launch.failure import Death, FirstFailure
 from cpulaunch.launch.logs import open_logs
-from cpulaunch.process import tree
 from cpulaunch.process.output import BACKLOG_BYTES, Stream, open_sinks
 from cpulaunch.settings import Settings
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from cpulaunch import console
 from cpulaunch.errors import UserError
-from cpulaunch.process.tree import die_with_parent
+from cpulaunch.launch.old_tree import die_with_parent
 from cpulaunch.watch import procfs
 
 _SI_KERNEL = 0x80

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cpulaunch.process.tree import signal_targets
+from cpulaunch.launch.old_tree import signal_targets
 from tests.running import needs_two_cpus, wait_until
 
 WAITING = """

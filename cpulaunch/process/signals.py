@@ -1,0 +1,50 @@
+"""The sets of signals that all of cpulaunch acts on, and the rule that each counts once."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+
+
+def named(*names: str) -> frozenset[int]:
+    """The numbers of signals such as "SIGTERM", without those that this system lacks."""
+    return frozenset(int(getattr(signal, name)) for name in names if hasattr(signal, name))
+
+
+# These ask a job to end.
+STOP = named("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+# These tell a job to save, or to end. A job that has had one is not restarted.
+STOP_OR_WARNING = STOP | named("SIGUSR1", "SIGUSR2")
+# All that a parent can pass on. TTIN and TTOU must stop the parent too, so that its shell notices.
+RELAYED = frozenset(map(int, signal.valid_signals())) - named(
+    *("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGTTIN", "SIGTTOU"),
+    *("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"),
+)
+
+_SAME_SIGNAL_SECONDS = 3.0  # a signal that is passed on by another node takes its time
+
+
+def not_ignored(numbers: frozenset[int]) -> frozenset[int]:
+    """nohup and `&` ignore signals on purpose."""
+    return frozenset(number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)
+
+
+class Deduplicator:
+    """A scheduler signals every process of a job, so one signal can come by several routes."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, tuple[float, set[object]]] = {}
+
+    def record(self, number: int, route: object) -> None:
+        """This signal has been delivered just now."""
+        self._recent[number] = (time.monotonic(), {route})
+
+    def is_new(self, number: int, route: object) -> bool:
+        """Not if it has just come by another route. A second one by the same route is new."""
+        since, routes = self._recent.get(number, (-math.inf, set()))
+        if route not in routes and time.monotonic() - since < _SAME_SIGNAL_SECONDS:
+            routes.add(route)
+            return False
+        self.record(number, route)
+        return True
