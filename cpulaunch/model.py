@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 JSON_SCHEMA = 1
+LOOPBACK = "127.0.0.1"
 
 
 class Core(NamedTuple):
@@ -109,6 +110,42 @@ class OuterRank:
     cpus: int | None = None  # logical CPUs granted to this one rank, where the launcher says so
     own_variables: frozenset[str] = frozenset()  # set by that launcher, so not the user's wish
     env: Mapping[str, str] = field(default_factory=dict)  # torchrun's variables that are missing
+    hosts: tuple[str, ...] = ()  # of all ranks, where the launcher names them
+
+
+class RankGroup(NamedTuple):
+    """One node's ranks, and where they stand among all."""
+
+    master_addr: str
+    master_port: int
+    size: int  # of the world
+    first_rank: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    restart_count: int = 0
+    run_id: str = "none"
+
+    def variables(
+        self, local_rank: int, local_size: int, role: str = "default", max_restarts: int = 0
+    ) -> dict[str, str]:
+        """What torchrun gives a rank."""
+        values = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), self.first_rank + local_rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size),
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": local_size,
+            "GROUP_RANK": self.node_rank,
+            "GROUP_WORLD_SIZE": self.nodes,
+            "ROLE_NAME": role,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_RESTART_COUNT": self.restart_count,
+            "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2",
+        }
+        return {name: str(value) for name, value in values.items()}
 
 
 class Situation(NamedTuple):

@@ -13,8 +13,8 @@ from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.target import choose_python
 from cpulaunch.model import Target
+from cpulaunch.process.commands import CommandFailed
 from cpulaunch.schedulers.base import Scheduler
-from cpulaunch.schedulers.commands import CommandFailed
 from cpulaunch.schedulers.request import Request
 from cpulaunch.settings import to_flags
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cpulaunch.batch.chain import Chain, Link
 from cpulaunch.batch.child import Child
 from cpulaunch.console import say
+from cpulaunch.process.commands import CommandFailed
 from cpulaunch.schedulers.base import (
     REQUEUE_STATUS,
     UNFINISHED,
@@ -19,7 +20,6 @@ from cpulaunch.schedulers.base import (
     Stop,
     signal_numbers,
 )
-from cpulaunch.schedulers.commands import CommandFailed
 
 RECHECK_SECONDS = 60  # a limit can be raised, and preemption lowers it
 _MAX_RESERVE_SECONDS = 30

@@ -119,7 +119,7 @@ def _own_value(option: Option, rest: deque[str]) -> str:
     try:
         option.parse(rest[0])
     except ValueError as error:
-        from cpulaunch.probe.programs import which
+        from cpulaunch.process.commands import which
 
         # A plain word that is no program, with a script after it, is a mistyped value.
         if len(rest) > 1 and rest[0].isalnum() and not (os.path.exists(rest[0]) or which(rest[0], os.environ)):

@@ -12,8 +12,9 @@ from cpulaunch import cpulist
 from cpulaunch.console import say
 from cpulaunch.formatting import counted
 from cpulaunch.model import JSON_SCHEMA, Core, Grant, Machine
-from cpulaunch.planner.split import group_by
-from cpulaunch.probe.survey import open_root, read_hardware
+from cpulaunch.planner.cores import group_by
+from cpulaunch.probe.capture import open_root, write_capture
+from cpulaunch.probe.hardware import read_hardware
 
 _CORES_PER_ROW = 32
 
@@ -27,8 +28,6 @@ def topo(
     root = open_root(sysroot)
     machine, grant = read_hardware(root, sysroot is not None)
     if capture:
-        from cpulaunch.probe.capture import write_capture
-
         write_capture(root, capture)
         say(f"wrote {capture}; replay it with --sysroot")
     if as_json:

@@ -10,16 +10,13 @@ from cpulaunch.cluster.messages import Meeting
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import Target
+from cpulaunch.schedulers.registry import present
 from cpulaunch.settings import Settings
 
 # These describe a node or a login, so each node keeps its own.
-_NODE_VARIABLES = frozenset(
-    {
-        *("HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME", "XDG_RUNTIME_DIR", "FLUX_URI"),
-        *("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
-        *("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_TOPOLOGY_ADDR"),
-        *("PBS_NODENUM", "PBS_VNODENUM", "PBS_TASKNUM", "PBS_MOMPORT"),
-    }
+_NODE_VARIABLES = (
+    *("HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME", "XDG_RUNTIME_DIR"),
+    *("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
 )
 # Schedulers make these per node. The head's value stays wherever it exists.
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
@@ -49,7 +46,7 @@ class Assignment:
 
     def _environ_here(self, own: Mapping[str, str]) -> dict[str, str]:
         absent = {name for name in _TEMPORARY_FOLDERS if not os.path.isdir(self.environ.get(name, ""))}
-        local = _NODE_VARIABLES | absent
+        local = absent.union(_NODE_VARIABLES, *(scheduler.node_variables for scheduler in present(self.environ)))
         return {
             **{name: value for name, value in self.environ.items() if name not in local},
             **{name: value for name, value in own.items() if name in local},

@@ -16,13 +16,13 @@ from cpulaunch.errors import UserError
 from cpulaunch.launch.failure import AFTER_LOST_PEER
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.ranks import run_ranks
-from cpulaunch.planner.world import World
+from cpulaunch.model import RankGroup
 
 
 class Crew:
     """The launcher's handle on that process."""
 
-    def __init__(self, job: Job, world: World, inbox: Inbox) -> None:
+    def __init__(self, job: Job, world: RankGroup, inbox: Inbox) -> None:
         orders, self._orders = os.pipe()
         self._process, self.link = start_helper(sys.executable, "crew", inbox, os.environ, descriptors=(orders,))
         os.close(orders)

@@ -22,9 +22,8 @@ from cpulaunch.cluster.transports import Start
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.keeper import allow_files
-from cpulaunch.probe.programs import which
-from cpulaunch.schedulers.hostlist import same_host
-from cpulaunch.schedulers.reading import own_name, own_position
+from cpulaunch.schedulers.hosts import own_name, own_position, same_host
+from cpulaunch.schedulers.registry import named
 
 EXIT_SECONDS = 5.0
 # What a Python from a module or a conda environment may need in order to start at all.
@@ -36,8 +35,8 @@ _SHIELD = ["/bin/sh", "-c", 'trap "" TERM INT HUP USR1 USR2; exec "$@"', "sh"]
 def own_site(job: Job, sites: Sequence[Site]) -> int | None:
     """The node rank of this machine, if it is among the sites."""
     batch = job.situation.batch
-    if batch and not job.settings.hostfile and batch.scheduler != "slurm":
-        return 0  # only Slurm runs a job's shell outside of the job's nodes
+    if batch and not job.settings.hostfile and named(batch.scheduler).shell_is_on_a_node:
+        return 0
     position = own_position([site.host for site in sites], job.environ)
     if position is None and job.settings.hostfile:
         names = (site.host.name.rpartition("@")[2] for site in sites)
@@ -105,13 +104,7 @@ class Fleet:
     def _remote_starts(self) -> list[Start]:
         job = self._job
         hosts = {rank: site.host for rank, site in enumerate(self._sites) if rank != self.own_rank}
-        name = job.situation.batch.scheduler if job.situation.batch and not job.settings.hostfile else "ssh"
-        request = transports.Request(hosts, self._remote_agent, job.settings, job.environ)
-        starts = list(transports.TRANSPORTS[name](request))
-        if starts and not which(starts[0].argv[0], job.environ):
-            fix = "install it, or name it with --ssh" if name == "ssh" else "add it to PATH, or use --hostfile"
-            raise UserError(f"{starts[0].argv[0]} starts the other nodes, and is not on PATH; {fix}")
-        return starts
+        return transports.remote_starts(job, hosts, self._remote_agent)
 
     def _remote_agent(self, identity: str, secret_source: str) -> list[str]:
         needs = [f"{name}={self._job.environ[name]}" for name in _PYTHON_NEEDS if name in self._job.environ]

@@ -16,7 +16,7 @@ from cpulaunch.cluster.link import STOP_SIGNALS, TICK_SECONDS, Clock, Inbox, Lin
 from cpulaunch.cluster.messages import Verdict
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
-from cpulaunch.schedulers.grant import node_grant
+from cpulaunch.schedulers.allocation import node_grant
 
 # A scheduler signals the head and every agent. What arrives from different senders this close is one signal.
 SAME_SIGNAL_SECONDS = 3.0

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
-from cpulaunch.schedulers.reading import read_node_file, whole_number
-from cpulaunch.settings.ranks import MAX_RANKS
+from cpulaunch.schedulers.hosts import MAX_HOSTS, expand, read_node_file, too_many_hosts, whole_number
+from cpulaunch.settings import MAX_RANKS
 
 
 def read_hostfile(path: str) -> dict[str, int | None]:

@@ -10,9 +10,9 @@ from cpulaunch.errors import UserError
 from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Host, Note
-from cpulaunch.schedulers.hostlist import same_host
+from cpulaunch.schedulers.hosts import same_host
 from cpulaunch.settings import Settings
-from cpulaunch.settings.nodes import rendezvous_options, split_endpoint
+from cpulaunch.settings.option import rendezvous_options, split_endpoint
 
 # torchrun's defaults
 STATIC_PORT = 29500

@@ -15,7 +15,7 @@ from cpulaunch.console import say
 from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import ABORT
-from cpulaunch.planner.world import World
+from cpulaunch.model import RankGroup
 
 # Beyond the timeouts that the rendezvous process keeps itself: importing torch from NFS can be slow.
 STARTUP_SECONDS = 120.0
@@ -118,7 +118,7 @@ class Node:
         job, meeting = self._job, self._meeting
         theirs = {**job.environ, **dict(job.settings.env)}
         variables = network.interface_variables(start.own_address, theirs)
-        world = World(
+        world = RankGroup(
             master_addr=start.master_addr,
             master_port=start.master_port,
             size=start.world_size,

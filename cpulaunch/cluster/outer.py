@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import re
 import socket
 import time
 from collections.abc import Iterable
@@ -14,9 +13,8 @@ from cpulaunch.cluster import cards, network
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
 from cpulaunch.model import OuterRank
-from cpulaunch.schedulers import slurm
-from cpulaunch.schedulers.ancestors import mpi_launchers
-from cpulaunch.schedulers.reading import query
+from cpulaunch.schedulers.launchers import mpi_launchers
+from cpulaunch.schedulers.registry import present
 
 CARD_SECONDS = 60.0
 CALL_BACK_SECONDS = 30.0
@@ -34,7 +32,7 @@ def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
         if address is None or (one_node and port_is_ours):
             address, port = _from_rank_zero(job, outer, address, port, port_is_ours)
         elif outer.launcher == "srun" and not one_node:
-            address = _slurm_address(address, job)
+            address = _node_address(address, job)
     variables = {name: value for name, value in (("MASTER_ADDR", address), ("MASTER_PORT", port)) if value}
     own = network.LOOPBACK if one_node else settings.local_addr or _own_address(job, outer, address)
     return {**variables, **network.interface_variables(own, job.environ)}
@@ -98,12 +96,10 @@ def _addresses_in_use(pids: Iterable[int], own: list[str]) -> list[str]:
     return used
 
 
-def _slurm_address(node: str, job: Job) -> str:
-    """A node's name need not resolve, where slurm.conf gives it a NodeAddr."""
-    if network.resolve(node):
-        return node
-    found = re.search(r"NodeAddr=(\S+)", query(job.environ, "scontrol", "show", "node", node) or "")
-    return found[1] if found else node
+def _node_address(node: str, job: Job) -> str:
+    """A scheduler's name for a node need not resolve."""
+    told = (scheduler.address_of(node, job.environ) for scheduler in present(job.environ))
+    return node if network.resolve(node) else next(filter(None, told), node)
 
 
 def _own_address(job: Job, outer: OuterRank, master: str | None) -> str | None:
@@ -111,7 +107,7 @@ def _own_address(job: Job, outer: OuterRank, master: str | None) -> str | None:
     if own and not network.is_loopback(own):
         return own
     # The master's own name often resolves to loopback there, so look at the way to another node.
-    if slurm.in_task(job.environ):
-        others = slurm.step_hosts(job.environ)[1:2]
-        return network.source_address(_slurm_address(others[0], job)) if others else None
+    for scheduler in present(job.environ):
+        if (task := scheduler.task_rank(job.environ)) and task.hosts:
+            return network.source_address(_node_address(task.hosts[1], job)) if task.hosts[1:] else None
     return None if outer.launcher == "torchrun" else _address_to_publish()

@@ -12,7 +12,7 @@ from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import Host, OuterRank, Plan
-from cpulaunch.schedulers.reading import own_name
+from cpulaunch.schedulers.hosts import own_name
 
 
 def stage(job: Job, proceed: Callable[[Job], int]) -> int:
@@ -74,7 +74,7 @@ def _launches_a_node(job: Job, outer: OuterRank) -> bool:
 
 def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
     from cpulaunch.cluster.outer import master_variables
-    from cpulaunch.schedulers.grant import node_grant
+    from cpulaunch.schedulers.allocation import node_grant
 
     settings, batch = job.settings, job.situation.batch
     settings = replace(settings, nnodes=settings.nnodes or (outer.world_size, outer.world_size))

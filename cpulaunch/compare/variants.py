@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cpulaunch.errors import UserError, nearest, shown
-from cpulaunch.profile.reading import field_name
+from cpulaunch.profile.file import field_name
 from cpulaunch.settings import OPTIONS
 from cpulaunch.trials.experiment import NOT_IN_TRIALS, merged
 

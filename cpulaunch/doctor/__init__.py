@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from cpulaunch.doctor import checks, placement
 from cpulaunch.doctor.checks import FAIL, INFO, OK, WARN, Check
 from cpulaunch.launch.job import Job
+from cpulaunch.libraries import LIBRARIES
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.survey import survey
+from cpulaunch.probe.runtime import read_runtime
 
 SCHEMA = 1
 
@@ -18,9 +19,9 @@ def examine(job: Job) -> list[Check]:
     load = checks.measure_load() if on_linux else {}  # first, while we add none
     with ThreadPoolExecutor() as pool:
         processor = pool.submit(checks.processor, job.situation)
-        surveyed = pool.submit(survey, job.settings, job.python, job.environ, thorough=True)
+        runtime = pool.submit(read_runtime, Root(), job.python, job.environ, LIBRARIES)
         build, placed = _launch_checks(job)
-    situation = surveyed.result()
+    situation = job.situation._replace(runtime=runtime.result())
     results = [processor.result(), *build, *checks.variables(job)]
     if not on_linux:
         return [

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 from cpulaunch import cpulist
 from cpulaunch.formatting import counted, percent, size
 from cpulaunch.launch.job import Job
+from cpulaunch.libraries import install_hint, openmp_family
 from cpulaunch.model import Note, Runtime, Situation
-from cpulaunch.planner.install_hints import install_hint
 from cpulaunch.planner.openmp import NAMES
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, THREAD_VARIABLES, users_threads
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.runtime import openmp_family
 from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import ratio
 

@@ -16,8 +16,7 @@ from cpulaunch.doctor.checks import FAIL, INFO, OK, Check
 from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Share
-from cpulaunch.settings import OPTIONS, to_flags
-from cpulaunch.settings.placement import Placement
+from cpulaunch.settings import OPTIONS, Placement, to_flags
 
 _SCRIPT = Path(__file__).with_name("readback.py")
 _TIMEOUT = 180  # a first import of torch from a network file system takes minutes

@@ -5,16 +5,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from cpulaunch._hook.safety import MAIN_PID
 from cpulaunch.launch import exports
 from cpulaunch.launch.hooks import hook_variable, hook_variables
 from cpulaunch.launch.target import choose_python, command_for
-from cpulaunch.model import Note, Plan, RankPlan, Situation, Target
+from cpulaunch.libraries import LIBRARIES
+from cpulaunch.model import Note, Plan, RankPlan, Runtime, Situation, Target
 from cpulaunch.planner.build import make_plan
 from cpulaunch.planner.variables import settings_set_by_variables
-from cpulaunch.probe.survey import survey
+from cpulaunch.probe.hardware import read_hardware
+from cpulaunch.probe.root import Root
+from cpulaunch.probe.runtime import read_runtime
 from cpulaunch.profile.lookup import find_profile
+from cpulaunch.schedulers.allocation import read_batch
+from cpulaunch.schedulers.launchers import read_outer_rank
 from cpulaunch.settings import Settings
 
 
@@ -37,6 +43,12 @@ class Job:
 
     def with_notes(self, notes: Iterable[Note]) -> Job:
         return replace(self, plan=replace(self.plan, notes=(*self.plan.notes, *notes)))
+
+    def replanned(self, situation: Situation | None = None, **settings: Any) -> Job:
+        """With those settings changed, and nothing probed again. They cannot be the Python or a library to preload."""
+        situation, changed = situation or self.situation, replace(self.settings, **settings)
+        plan = make_plan(situation, changed, command_for(self.target, self.python))
+        return replace(self, settings=changed, situation=situation, environ=situation.environ, plan=plan)
 
     def changes(self, rank: RankPlan, overrides: Mapping[str, str] | None = None) -> dict[str, str | None]:
         """What to set, or with None to unset, in `environ` for this rank."""
@@ -62,25 +74,42 @@ def prepare(
     sysroot: str | None = None,
     profile_below: Collection[str] | None = None,
 ) -> Job:
-    """Look at the machine and plan. Starts nothing.
+    """Probes once, and plans. Starts nothing.
 
     A profile is used only with `profile_below`, which names the settings that win over it.
     """
     environ = exports.without_exports(environ)
-    python = choose_python(settings.python, environ)
-    situation = survey(settings, python, environ, sysroot)
-    label = None
+    root = Root()
+    if sysroot is not None:
+        from cpulaunch.probe.capture import open_root
+
+        root = open_root(sysroot)
+    machine, grant = read_hardware(root, sysroot is not None)
+    found = None
     if profile_below is not None and target is not None:
-        found = find_profile(target, situation.machine, situation.grant, settings.profile)
-        if found:
-            values, label = found
-            taken = {*profile_below, *settings_set_by_variables(situation)}
-            kept = {name: value for name, value in values.items() if name not in taken}
-            if "env" in values:
-                theirs = Settings(env=values["env"]).env  # type: ignore[arg-type]
-                kept["env"] = (*(pair for pair in theirs if pair[0] not in environ), *settings.env)
-            settings = replace(settings, **kept)  # type: ignore[arg-type]
-            python = choose_python(settings.python, environ)
-            situation = survey(settings, python, environ, sysroot)
+        found = find_profile(target, machine, grant, settings.profile)
+    saved, label = found or ({}, None)
+    saved = {name: value for name, value in saved.items() if name not in (profile_below or ()) or name == "env"}
+    situation = Situation(machine, grant, Runtime(), environ)
+    if sysroot is None:
+        asked = replace(settings, **saved)
+        batch = read_batch(environ, asked.whole_node, asked.scheduler)
+        situation = situation._replace(batch=batch, outer=read_outer_rank(environ))
+    settings = _with_profile(settings, saved, situation)
+    python = choose_python(settings.python, environ)
+    wanted = [name for name in LIBRARIES if name in (settings.allocator, settings.omp)]
+    runtime = read_runtime(root, python, environ, wanted)
+    if sysroot is not None:
+        runtime = runtime._replace(network_tmp=None, local_tmp=None)
+    situation = situation._replace(runtime=runtime)
     plan = make_plan(situation, settings, command_for(target, python))
     return Job(settings, target, environ, situation, plan, python, label)
+
+
+def _with_profile(settings: Settings, saved: Mapping[str, Any], situation: Situation) -> Settings:
+    """The user's own variables win over a profile."""
+    taken = settings_set_by_variables(situation)
+    kept = {name: value for name, value in saved.items() if name not in taken}
+    if "env" in saved:
+        kept["env"] = (*(pair for pair in saved["env"] if pair[0] not in situation.environ), *settings.env)
+    return replace(settings, **kept)

@@ -14,15 +14,14 @@ from cpulaunch.launch.child import Child
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.keeper import supervise
 from cpulaunch.launch.supervisor import Outcome
-from cpulaunch.planner.build import LOOPBACK
-from cpulaunch.planner.world import World, rank_variables
+from cpulaunch.model import LOOPBACK, RankGroup
 
-__all__ = ["Outcome", "World", "reserved_port", "run_on_one_node", "run_ranks"]
+__all__ = ["Outcome", "RankGroup", "reserved_port", "run_on_one_node", "run_ranks"]
 
 
 def run_ranks(
     job: Job,
-    world: World | None,
+    world: RankGroup | None,
     orders_fd: int | None = None,
     on_failure: Callable[[int, str], None] | None = None,
     attempt: int = 0,
@@ -36,7 +35,7 @@ def run_ranks(
     children = []
     for index, rank in enumerate(ranks):
         number = world.first_rank + index if world else rank.rank
-        variables = rank_variables(world, index, len(ranks), settings) if world else {}
+        variables = world.variables(index, len(ranks), settings.role, settings.max_restarts) if world else {}
         if world:
             variables["TORCHELASTIC_ERROR_FILE"] = f"{error_stem}rank{number}.error.json"
         # Behind a pipe, Python would hold its output back.
@@ -99,7 +98,7 @@ def run_on_one_node(job: Job) -> int:
         if job.plan.mode == "ddp":
             with reserved_port(settings.master_port) as port:
                 address, size = settings.master_addr or LOOPBACK, len(job.plan.ranks)
-                outcome = run_ranks(job, World(address, port, size, restart_count=attempt, run_id=run_id))
+                outcome = run_ranks(job, RankGroup(address, port, size, restart_count=attempt, run_id=run_id))
         else:
             outcome = run_ranks(job, None, attempt=attempt)
         if outcome.status in (0, EXIT_SOLO) or outcome.signalled or attempt == settings.max_restarts:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from cpulaunch.errors import CANNOT_EXECUTE, UserError, nearest, shown
 from cpulaunch.model import Target
-from cpulaunch.probe.programs import which
+from cpulaunch.process.commands import which
 
 _SHELL_ENDINGS = (".sh", ".bash", ".pbs", ".slurm", ".sbatch")
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from cpulaunch.libraries import missing_library
 from cpulaunch.model import Note, Situation
-from cpulaunch.planner.install_hints import missing_library
 from cpulaunch.planner.variables import preloaded_allocator, users_value
 from cpulaunch.settings import Settings
 

@@ -6,18 +6,15 @@ import os
 from collections.abc import Sequence
 
 from cpulaunch.errors import UserError
-from cpulaunch.model import Note, Plan, RankPlan, Situation
+from cpulaunch.libraries import openmp_family
+from cpulaunch.model import LOOPBACK, Note, Plan, RankGroup, RankPlan, Situation
 from cpulaunch.planner.allocator import Allocator, plan_allocator
 from cpulaunch.planner.features import plan_features
-from cpulaunch.planner.memory import numactl_prefix, plan_memory
 from cpulaunch.planner.openmp import NAMES, OpenMP, choose_openmp, plan_binding, plan_spin, spin_adapts
-from cpulaunch.planner.placement import place
+from cpulaunch.planner.placement import numactl_prefix, place, plan_memory
 from cpulaunch.planner.variables import preloaded, preloaded_allocator, thread_variables, users_value
-from cpulaunch.planner.world import World, rank_variables
-from cpulaunch.probe.runtime import openmp_family
 from cpulaunch.settings import Settings
 
-LOOPBACK = "127.0.0.1"
 _PLACEHOLDER_PORT = 29500  # a launch finds a free one
 
 
@@ -118,8 +115,8 @@ def _identity(situation: Situation, settings: Settings, mode: str, index: int, c
     env = {"ACCELERATE_USE_CPU": users_value(situation, "ACCELERATE_USE_CPU") or "true"}
     if situation.outer:
         return {**env, **situation.outer.env}
-    world = World(settings.master_addr or LOOPBACK, settings.master_port or _PLACEHOLDER_PORT, count)
-    return {**env, **rank_variables(world, index, count, settings)}
+    group = RankGroup(settings.master_addr or LOOPBACK, settings.master_port or _PLACEHOLDER_PORT, count)
+    return {**env, **group.variables(index, count, settings.role, settings.max_restarts)}
 
 
 def _preload(situation: Situation, settings: Settings, allocator: Allocator, openmp: OpenMP) -> dict[str, str]:

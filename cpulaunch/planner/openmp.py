@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from cpulaunch import cpulist
 from cpulaunch.errors import UserError, shown
+from cpulaunch.libraries import missing_library
 from cpulaunch.model import Note, Share, Situation
-from cpulaunch.planner.install_hints import missing_library
 from cpulaunch.planner.places import Place, cut, read_places, write_places
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, preloaded_openmp, users_value
-from cpulaunch.settings import Settings
-from cpulaunch.settings.placement import AFFINITY_PRESETS
+from cpulaunch.settings import AFFINITY_PRESETS, Settings
 
 NAMES = {"gnu": "GNU OpenMP", "intel": "Intel OpenMP", "llvm": "LLVM OpenMP"}
 # The variable that a runtime obeys when several are set comes first.

@@ -1,4 +1,4 @@
-"""Gives each rank its CPUs, its number of threads and a place for its loader workers."""
+"""Gives each rank its CPUs, its number of threads, a place for its loader workers, and its memory nodes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import NamedTuple
 from cpulaunch import cpulist
 from cpulaunch.errors import UserError
 from cpulaunch.formatting import counted
-from cpulaunch.model import Core, Note, OuterRank, Share, Situation
-from cpulaunch.planner import split
-from cpulaunch.planner.selection import names_cpus, select_cpus
+from cpulaunch.model import Core, MemoryPlan, Note, OuterRank, Share, Situation
+from cpulaunch.planner.cores import by_count, by_size, group_by, names_cpus, per_domain, select_cpus, with_spare
 from cpulaunch.planner.variables import users_threads
 from cpulaunch.settings import Settings
+
+_FAR = 255  # the largest NUMA distance
 
 
 class Placement(NamedTuple):
@@ -34,7 +35,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
     spare = [] if len(working) == len(cores) else [core for core in cores if core.efficiency]
     groups, why = _groups(working, situation, settings, granted, notes)
     shared = len(groups) > len(working)
-    groups = [cores] * len(groups) if shared else split.with_spare(groups, spare)
+    groups = [cores] * len(groups) if shared else with_spare(groups, spare)
 
     computing = frozenset(core.cpus for core in working)
     slots = [_slots(group, computing, settings) for group in groups]
@@ -52,7 +53,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
         shares.append(_share(group, own, threads, pinned, settings))
     if outer and len(shares) > 1:
         shares = [shares[outer.local_rank % len(shares)]]
-    if len(split.group_by(working, "socket")) > 1 and len(groups) == 1 and not outer and shares[0].pinned:
+    if len(group_by(working, "socket")) > 1 and len(groups) == 1 and not outer and shares[0].pinned:
         advice = "often faster: --ddp (a rank per socket) or --sockets 0; `cpulaunch tune` finds out"
         notes.append(Note("several-sockets", f"one process spans several sockets; {advice}", warning=True))
     return Placement(shares, {"ranks": why, "threads": thread_reason, "loader": _loader_reason(shares[0], settings)})
@@ -75,20 +76,20 @@ def _groups(
     if outer := situation.outer:
         count = outer.local_world_size if _shares_mask(outer, situation, granted) else 1
         why = f"local rank {outer.local_rank} of {outer.local_world_size}, started by {outer.launcher}"
-        return split.by_count(cores, count, notes), why
+        return by_count(cores, count, notes), why
     if settings.ddp is not None and settings.instances is not None:
         raise UserError("--ddp makes one world and --instances independent copies; give only one of them")
     per = settings.ddp if settings.ddp is not None else settings.instances
     size = settings.cores_per_rank
     if isinstance(per, str):
-        groups = split.per_domain(cores, per, settings.ddp is not None, notes)
-        groups = [split.by_size(group, size, 1)[0] for group in groups] if size else groups
+        groups = per_domain(cores, per, settings.ddp is not None, notes)
+        groups = [by_size(group, size, 1)[0] for group in groups] if size else groups
         return groups, f"one rank for each {per}"
     if size:
-        return split.by_size(cores, size, per), f"{counted(size, 'core')} for each rank, as asked"
+        return by_size(cores, size, per), f"{counted(size, 'core')} for each rank, as asked"
     if per is None:
         return [cores], "one process, as with plain python; more ranks would change the global batch size"
-    return split.by_count(cores, per, notes), f"{counted(per, 'rank')}, as asked"
+    return by_count(cores, per, notes), f"{counted(per, 'rank')}, as asked"
 
 
 def _shares_mask(outer: OuterRank, situation: Situation, granted: frozenset[int]) -> bool:
@@ -114,7 +115,7 @@ def _slots(group: list[Core], computing: frozenset[tuple[int, ...]], settings: S
     cores = cores[: len(cores) - taken]
     if settings.affinity == "scatter":
         for domain in ("l3", "socket"):
-            cores = [core for row in zip_longest(*split.group_by(cores, domain)) for core in row if core]
+            cores = [core for row in zip_longest(*group_by(cores, domain)) for core in row if core]
     threads = [core.cpus if settings.smt else core.cpus[:1] for core in cores]
     slots = [cpu for row in zip_longest(*threads) for cpu in row if cpu is not None]
     if settings.affinity == "explicit" and settings.cpus:
@@ -170,3 +171,51 @@ def _loader_reason(share: Share, settings: Settings) -> str:
         return "workers float over the rank's CPUs"
     kind = "cores of their own" if settings.loader_cores else "the CPUs that do not compute"
     return f"workers run on {kind} ({cpulist.readable(share.loader_cpus)})"
+
+
+def _near_nodes(situation: Situation, share: Share) -> tuple[int, ...]:
+    """The rank's own nodes; for one without usable memory, the nearest that has some."""
+    allowed = [node for node in situation.machine.nodes if node.id in situation.grant.memory_nodes]
+    # A node without CPUs is a GPU's memory, or a slow tier.
+    usable = {node.id for node in allowed if node.cpus} or {node.id for node in allowed}
+    near: set[int] = set()
+    for node in situation.machine.nodes:
+        if usable and not node.cpus.isdisjoint(share.cpus):
+            distances = {other: 0 if other == node.id else node.distances.get(other, _FAR) for other in usable}
+            shortest = min(distances.values())
+            near |= {other for other, distance in distances.items() if distance == shortest}
+    return tuple(sorted(near or usable))
+
+
+def plan_memory(situation: Situation, share: Share, wanted: str, notes: list[Note]) -> tuple[MemoryPlan, str]:
+    nodes = _near_nodes(situation, share)
+    inherited = situation.grant.memory_policy
+    if situation.machine.system != "linux" or wanted == "none" or not nodes:
+        return MemoryPlan("default", nodes), "left to the system"
+    if wanted in ("bind", "strict"):
+        note = Note("strict-memory", "memory is bound strictly: when its nodes are full, the kernel kills the job")
+        if note not in notes:
+            notes.append(note)
+        return MemoryPlan("bind", nodes), "strictly on the rank's nodes, as asked"
+    if wanted == "interleave":
+        return MemoryPlan("interleave", nodes), "spread over the rank's nodes, as asked"
+    if wanted == "auto":
+        if inherited != "default":
+            return MemoryPlan("default", nodes), f"the policy that the job was started with stays ({inherited})"
+        if len(situation.machine.nodes) == 1:
+            return MemoryPlan("default", nodes), "there is one NUMA node"
+        if len(share.cpus) == len(situation.machine.cpus):
+            # An explicit policy would switch off the kernel's NUMA balancing, which plain python has.
+            return MemoryPlan("default", nodes), "each page goes to the node that first touches it"
+    return MemoryPlan("preferred" if len(nodes) == 1 else "local", nodes), "local first; it may spill to other nodes"
+
+
+def numactl_prefix(numactl: str, share: Share, memory: MemoryPlan) -> tuple[str, ...]:
+    nodes = cpulist.render(memory.nodes)
+    policy = {
+        "preferred": [f"--preferred={nodes}"],
+        "local": ["--localalloc"],
+        "bind": [f"--membind={nodes}"],
+        "interleave": [f"--interleave={nodes}"],
+    }
+    return (numactl, f"--physcpubind={cpulist.render(share.cpus)}", *policy.get(memory.policy, []), "--")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from cpulaunch.libraries import openmp_family
 from cpulaunch.model import Note, Situation
-from cpulaunch.probe.runtime import openmp_family
 
 # In torch the first wins.
 THREAD_VARIABLES = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")

@@ -9,13 +9,26 @@ import tarfile
 
 from cpulaunch import __version__
 from cpulaunch.errors import UserError, shown
-from cpulaunch.probe.grant import read_grant
+from cpulaunch.probe.hardware import read_grant
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.topology import online_cpus, read_machine
 
 FORMAT = 1
 _MANIFEST = "/cpulaunch-capture.json"
 _MAX_FILES, _MAX_BYTES = 500_000, 256 << 20
+
+
+def open_root(sysroot: str | None) -> Root:
+    """A capture, a folder that holds sys/ and proc/, or with None this machine."""
+    if sysroot is None:
+        return Root()
+    root = ArchiveRoot(sysroot) if os.path.isfile(sysroot) else Root(os.path.abspath(sysroot))
+    if not online_cpus(root):
+        raise UserError(
+            f"--sysroot: {shown(sysroot, 200)} has no CPUs in sys/devices/system/cpu; "
+            "give a capture, or the folder that holds sys/ and proc/"
+        )
+    return root
 
 
 def _private_parts_removed(path: str, text: str) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from cpulaunch.model import MemoryLimit
-from cpulaunch.probe.mounts import Mount, is_under, read_mounts
-from cpulaunch.probe.root import Root
+from cpulaunch.probe.root import Mount, Root, is_under, read_mounts
 
 _UNLIMITED = 1 << 60  # v1 writes "no limit" as a number near 2**63
 

@@ -1,48 +1,30 @@
-"""Finds what is installed for the script's Python: torch's OpenMP, allocators and numactl."""
+"""Finds what the script's Python has: torch's OpenMP, allocators, numactl and a usable temp dir."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
+from cpulaunch.files import write_atomically
+from cpulaunch.libraries import LIBRARIES, openmp_family
 from cpulaunch.model import Runtime
-from cpulaunch.probe.cache import remembered
-from cpulaunch.probe.programs import which
-from cpulaunch.probe.root import Root
-from cpulaunch.probe.tempdir import temp_dirs
+from cpulaunch.probe.root import Root, mount_of, read_mounts
+from cpulaunch.process.commands import CommandFailed, run, which
 
-_LIBRARY_STEMS = {
-    "jemalloc": ("libjemalloc",),
-    "tcmalloc": ("libtcmalloc_minimal", "libtcmalloc"),
-    "mimalloc": ("libmimalloc",),
-    "intel": ("libiomp5",),
-    "llvm": ("libomp",),
-    "gnu": ("libgomp",),
-}
-LIBRARIES = tuple(_LIBRARY_STEMS)
+_PYTHON_SECONDS = 20
 _DESCRIBE = "import json, sys; print(); print(json.dumps([sys.prefix, sys.path]))"
 
 
-def _output(argv: list[str], environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """stdout and stderr of a command that succeeds."""
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            argv,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=20,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return None if done.returncode else (done.stdout, done.stderr)
+_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "panfs", "afs", "wekafs", "fuse.")
+# A socket's path has 108 bytes, and multiprocessing adds /pymp-XXXXXXXX/listener-XXXXXXXX.
+_LONGEST = 108 - 33
+_SCRATCH_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
 
 
 def _describe(python: str, environ: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -50,8 +32,8 @@ def _describe(python: str, environ: Mapping[str, str]) -> tuple[str, list[str]]:
 
     def ask() -> object:
         try:
-            return json.loads((_output([python, "-c", _DESCRIBE], environ) or ("",))[0].splitlines()[-1])
-        except (ValueError, IndexError):
+            return json.loads(run([python, "-c", _DESCRIBE], environ, timeout=_PYTHON_SECONDS).splitlines()[-1])
+        except (CommandFailed, ValueError, IndexError):
             return None
 
     if python == sys.executable:
@@ -82,7 +64,7 @@ def _candidates(name: str, folders: list[str]) -> list[str]:
         f"{folder}/{stem}.so{version}"
         for folder in dict.fromkeys(folders)
         if os.path.isdir(folder)
-        for stem in _LIBRARY_STEMS[name]
+        for stem in LIBRARIES[name].stems
         for version in ("", ".5", ".4", ".3", ".2", ".1")
     )
     return [path for path in paths if os.path.isfile(path)]
@@ -94,16 +76,13 @@ def _loads(library: str, python: str, environ: Mapping[str, str]) -> bool:
 
     def ask() -> bool | None:
         check = "import os, sys; sys.exit(os.path.realpath(sys.argv[1]) not in open('/proc/self/maps').read())"
-        done = _output([python, "-S", "-c", check, library], {**environ, "LD_PRELOAD": preload})
-        return True if done else None  # a failure may pass, so it is tried again next time
+        try:
+            run([python, "-S", "-c", check, library], {**environ, "LD_PRELOAD": preload}, timeout=_PYTHON_SECONDS)
+        except CommandFailed:
+            return None  # a failure may pass, so it is tried again next time
+        return True
 
     return bool(remembered(environ, f"loads {preload}", [library, python], ask))
-
-
-def openmp_family(path: str) -> str | None:
-    """Which OpenMP runtime a library is, by name."""
-    found = re.match(r"lib(gomp|iomp5|omp)\b", os.path.basename(path).replace("iomp5md", "iomp5"))
-    return {"gomp": "gnu", "iomp5": "intel", "omp": "llvm"}[found[1]] if found else None
 
 
 def _torch_openmp(site: str | None, prefix: str) -> str:
@@ -154,3 +133,48 @@ def read_runtime(root: Root, python: str, environ: Mapping[str, str], wanted: Co
         network_tmp=network_tmp,
         local_tmp=local_tmp,
     )
+
+
+def _stamp(path: str) -> str:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return path
+    return f"{path}:{found.st_mtime_ns}:{found.st_size}"
+
+
+def remembered(environ: Mapping[str, str], question: str, files: Sequence[str], ask: Callable[[], Any]) -> Any:
+    """The JSON value of `ask()`. None is never kept. A cache that cannot be used only costs time."""
+    # A home is shared by a cluster's nodes, whose kernels and page sizes may differ.
+    kernel = os.uname()[2:] if hasattr(os, "uname") else ()
+    key = "\n".join([question, *kernel, *map(_stamp, files)])
+    home = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = os.path.join(home, "cpulaunch", f"probe-{zlib.crc32(os.fsencode(key)):08x}.json")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, encoding="utf-8") as file:
+        return json.load(file)[key]
+    answer = ask()
+    if answer is not None:
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_atomically(path, json.dumps({key: answer}))
+    return answer
+
+
+def temp_dirs(root: Root, environ: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """The temp dir if it is unfit (on the network, or too long), and then a fit one if there is any."""
+    mounts = read_mounts(root)
+
+    def writable(folder: str) -> bool:
+        return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
+
+    def fit(folder: str) -> bool:
+        mount = mount_of(os.path.realpath(folder), mounts)
+        on_network = mount and mount.kind.startswith(_NETWORK) and mount.kind != "fuse.fuse-overlayfs"
+        return not on_network and len(os.fsencode(os.path.abspath(folder))) <= _LONGEST
+
+    named = [environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")]
+    current = next(filter(writable, [*named, "/tmp"]), None)
+    if current is None or fit(current):
+        return None, None
+    others = [*(environ.get(name, "") for name in _SCRATCH_VARIABLES), "/tmp", "/var/tmp", "/dev/shm"]
+    return current, next((folder for folder in others if writable(folder) and fit(folder)), None)

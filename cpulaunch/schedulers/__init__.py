@@ -1,1 +1,1 @@
-"""What a batch scheduler or an outer launcher has granted."""
+"""Batch schedulers, a module each with a line in `registry`, and the launchers that may run above us."""

@@ -1,21 +1,39 @@
-"""What every scheduler provides."""
+"""What every scheduler provides: its allocation, its way to other nodes, its job script, and requeueing."""
 
 from __future__ import annotations
 
 import abc
 import enum
+import os
 import re
+import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.schedulers import commands
+from cpulaunch.model import BatchJob, Host, OuterRank
+from cpulaunch.process import commands
+from cpulaunch.schedulers.hosts import own_position
 from cpulaunch.schedulers.request import Request
 
 RESTART_COUNT = "CPULAUNCH_RESTART_COUNT"
 UNFINISHED = 75  # EX_TEMPFAIL: not 0, so that `&&` and afterok wait for the real end
 REQUEUE_STATUS = 99
+# Where an agent finds the job's secret. Never among its arguments, which every user of the node can read.
+STDIN, VARIABLE, FILE = "stdin", "variable", "file"
+
+# An agent's command line, given its node rank (or a variable that tells nodes apart) and its secret's source.
+AgentCommand = Callable[[str, str], list[str]]
+
+
+class Start(NamedTuple):
+    """One command that starts agents, and the node rank for each identity that they will give."""
+
+    argv: list[str]
+    nodes: Mapping[str, int]
+    secret: str
+    environ: Mapping[str, str]
 
 
 class Stop(enum.Enum):
@@ -35,7 +53,7 @@ class Handover(NamedTuple):
 
 
 class Scheduler(abc.ABC):
-    """The class writes and submits jobs. An instance is the job that this process runs in."""
+    """The class reads allocations, and writes and submits jobs. An instance is the job that this process runs in."""
 
     title: ClassVar[str]
     prefix: ClassVar[str]
@@ -45,6 +63,54 @@ class Scheduler(abc.ABC):
     warnings: ClassVar[tuple[str, ...]] = ("SIGUSR1",)  # what it sends ahead of the walltime
     kill_notices: ClassVar[tuple[str, ...]] = ()  # what it sends in place of TERM
     needs_our_exit: ClassVar[bool] = False  # it requeues on an exit status
+    node_variables: ClassVar[tuple[str, ...]] = ()  # they describe one node, and do not travel to another
+    shell_is_on_a_node: ClassVar[bool] = True  # the job's first program always runs on one of its nodes
+
+    @classmethod
+    def installed(cls, environ: Mapping[str, str]) -> bool:
+        return bool(commands.which(cls.submit_command[0], environ))
+
+    @classmethod
+    def in_job(cls, environ: Mapping[str, str], named: bool) -> bool:
+        """Asked only where one of its variables in the registry is set. `named` is for --scheduler."""
+        return True
+
+    @classmethod
+    @abc.abstractmethod
+    def allocation(cls, environ: Mapping[str, str]) -> BatchJob | None:
+        """Without hosts, the job has this node alone."""
+
+    @classmethod
+    def on_this_node(cls, job: BatchJob, environ: Mapping[str, str]) -> BatchJob:
+        """The allocation, with what only the node itself can find out."""
+        return job
+
+    @classmethod
+    def has_this_host(cls, job: BatchJob, environ: Mapping[str, str]) -> bool:
+        """By hostname alone, since an inherited SLURMD_NODENAME would vouch for its own job."""
+        return own_position(job.hosts, {}) is not None
+
+    @classmethod
+    def is_nested(cls, job: BatchJob, environ: Mapping[str, str]) -> bool:
+        """Whether this job runs inside that of another scheduler whose variables are set."""
+        return False
+
+    @classmethod
+    def task_rank(cls, environ: Mapping[str, str]) -> OuterRank | None:
+        """Where its own launcher started this process as a task."""
+        return None
+
+    @classmethod
+    def address_of(cls, node: str, environ: Mapping[str, str]) -> str | None:
+        """For a node whose name does not resolve."""
+        return None
+
+    @classmethod
+    @abc.abstractmethod
+    def remote_starts(
+        cls, hosts: Mapping[int, Host], agent: AgentCommand, environ: Mapping[str, str]
+    ) -> Iterator[Start]:
+        """`hosts` are by node rank. The commands need not carry the directory, variables, signals or a status."""
 
     @classmethod
     @abc.abstractmethod
@@ -90,6 +156,17 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def requeue(self, restart_count: int) -> Handover:
         """Arrange one next run, which starts only after this one. Raises CommandFailed."""
+
+
+def beside_qsub(program: str, environ: Mapping[str, str]) -> bool:
+    """Three schedulers have a qsub, and Slurm has a look-alike. The programs in its folder tell them apart."""
+    qsub = commands.which("qsub", environ)
+    return bool(qsub and commands.which(program, {"PATH": os.path.dirname(qsub)}))
+
+
+def for_shell(command: Sequence[str]) -> str:
+    """With exec, so that no shell is left to die of a signal meant for the ranks."""
+    return "exec " + shlex.join(command)
 
 
 def signal_numbers(*names: str) -> set[int]:

@@ -1,57 +1,53 @@
-"""The schedulers by name, and which one a login node has."""
+"""The schedulers by name. A module is imported only when its scheduler is named, or its variables are set."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
-from cpulaunch.batch.schedulers.flux import Flux
-from cpulaunch.batch.schedulers.gridengine import GridEngine
-from cpulaunch.batch.schedulers.lsf import Lsf
-from cpulaunch.batch.schedulers.pbs import OpenPbs, Torque
-from cpulaunch.batch.schedulers.slurm import Slurm
 from cpulaunch.errors import UserError, shown
-from cpulaunch.probe.programs import which
-from cpulaunch.schedulers import commands
-from cpulaunch.schedulers.base import Scheduler
 
-SCHEDULERS: dict[str, type[Scheduler]] = {
-    "slurm": Slurm,
-    "torque": Torque,
-    "openpbs": OpenPbs,
-    "lsf": Lsf,
-    "gridengine": GridEngine,
-    "flux": Flux,
+if TYPE_CHECKING:
+    from cpulaunch.schedulers.base import Scheduler
+
+
+class Entry(NamedTuple):
+    module: str
+    cls: str
+    variables: tuple[str, ...]  # a job has one of them; the first holds its id
+    aliases: tuple[str, ...] = ()
+
+
+# Of two that claim a job the first wins: Flux runs inside the others' jobs, and Slurm's wrappers imitate the rest.
+SCHEDULERS = {
+    "flux": Entry("flux", "Flux", ("FLUX_JOB_ID", "FLUX_URI")),
+    "slurm": Entry("slurm", "Slurm", ("SLURM_JOB_ID",)),
+    "torque": Entry("pbs", "Torque", ("PBS_JOBID",)),
+    "openpbs": Entry("pbs", "OpenPbs", ("PBS_JOBID",), ("pbs", "pbspro")),
+    "lsf": Entry("lsf", "Lsf", ("LSB_JOBID",)),
+    "gridengine": Entry("gridengine", "GridEngine", ("JOB_ID",), ("sge", "uge")),
 }
-_ALIASES = {"pbs": "openpbs", "pbspro": "openpbs", "sge": "gridengine", "uge": "gridengine"}
 _CHOICES = "--scheduler " + "|".join(SCHEDULERS)
 
 
 def named(name: str) -> type[Scheduler]:
-    key = name.strip().lower()
-    try:
-        return SCHEDULERS[_ALIASES.get(key, key)]
-    except KeyError:
-        raise UserError(f"{shown(name)} is not a scheduler that cpulaunch knows; use {_CHOICES}") from None
+    for key, entry in SCHEDULERS.items():
+        if name.strip().lower() in (key, *entry.aliases):
+            scheduler: type[Scheduler] = getattr(import_module(f"cpulaunch.schedulers.{entry.module}"), entry.cls)
+            return scheduler
+    raise UserError(f"{shown(name)} is not a scheduler that cpulaunch knows; use {_CHOICES}")
+
+
+def present(environ: Mapping[str, str]) -> list[type[Scheduler]]:
+    """Those whose variables are set."""
+    return [named(key) for key, entry in SCHEDULERS.items() if any(map(environ.get, entry.variables))]
 
 
 def installed(environ: Mapping[str, str]) -> type[Scheduler]:
-    found: list[type[Scheduler]] = [kind for kind in (Slurm, Lsf, Flux) if which(kind.submit_command[0], environ)]
-    found += _behind_qsub(environ)
+    """The one that this login node submits to."""
+    found = [scheduler for scheduler in map(named, SCHEDULERS) if scheduler.installed(environ)]
     if len(found) != 1:
-        seen = " and ".join(kind.title for kind in found) or "no scheduler"
+        seen = " and ".join(scheduler.title for scheduler in found) or "no scheduler"
         raise UserError(f"found {seen} on PATH; choose with {_CHOICES}")
     return found[0]
-
-
-def _behind_qsub(environ: Mapping[str, str]) -> list[type[Scheduler]]:
-    """Three schedulers have a qsub. Slurm's look-alike has no qconf or qmgr beside it."""
-    qsub = which("qsub", environ)
-    if not qsub:
-        return []
-    beside = {"PATH": os.path.dirname(qsub)}
-    if which("qconf", beside):
-        return [GridEngine]
-    if not which("qmgr", beside):
-        return []
-    return [OpenPbs if "pbs_version" in commands.ask([qsub, "--version"], environ) else Torque]

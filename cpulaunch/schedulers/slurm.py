@@ -1,17 +1,207 @@
-"""Slurm's allocation. Its CPUs are hardware threads."""
+"""Slurm. Its CPUs are hardware threads, and it requeues a job under its own id."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.model import BatchJob, Host, Note
-from cpulaunch.schedulers.hostlist import MAX_HOSTS, expand, too_many_hosts
-from cpulaunch.schedulers.reading import count_in, own_position
+from cpulaunch.formatting import clock
+from cpulaunch.model import BatchJob, Host, Note, OuterRank
+from cpulaunch.process import commands
+from cpulaunch.schedulers.base import (
+    VARIABLE,
+    AgentCommand,
+    Handover,
+    Scheduler,
+    Start,
+    Stop,
+    clock_seconds,
+    given,
+)
+from cpulaunch.schedulers.hosts import (
+    MAX_HOSTS,
+    count_in,
+    expand,
+    own_position,
+    too_many_hosts,
+    whole_number,
+)
+from cpulaunch.schedulers.launchers import FIRST_PORT, PORT_COUNT, with_variables
+from cpulaunch.schedulers.request import Request
 
-# Slurm numbers its batch, extern and interactive steps from here.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_MAX_SIGNAL_SECONDS = 65535
+_SIGNAL_EARLY_SECONDS = 60  # Slurm may send it this much too soon
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps are numbered from here
+_PORTS_BETWEEN_STEPS = 7_919
+# srun would take these for options, and they describe the user's tasks, not one agent per node.
+_SRUN_OPTIONS = (
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
+    *("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DISTRIBUTION", "SLURM_HINT", "SLURM_LABELIO", "SLURM_EXACT"),
+)
+
+
+def _quoted(text: str) -> str:
+    return text if re.fullmatch(r"[\w.+-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+class Slurm(Scheduler):
+    title = "Slurm"
+    prefix = "#SBATCH"
+    submit_command = ("sbatch", "--parsable")
+    job_id_pattern = r"^(\d+)(?:;\S+)?$"
+    node_variables = ("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_TOPOLOGY_ADDR")
+    shell_is_on_a_node = False  # salloc
+
+    @classmethod
+    def allocation(cls, environ: Mapping[str, str]) -> BatchJob:
+        job_id = environ["SLURM_JOB_ID"]
+        if in_task(environ):  # a step is all that its tasks may use, however large the job
+            cpus = step_cpus(environ)
+            return BatchJob("slurm", job_id, tuple(Host(name, cpus) for name in step_hosts(environ)), cpus)
+        names = _names(environ, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+        counts = counts_per_node(environ, "SLURM_JOB_CPUS_PER_NODE")
+        if names and counts and len(counts) != len(names):
+            raise UserError(
+                f"SLURM_JOB_NODELIST names {len(names)} nodes and SLURM_JOB_CPUS_PER_NODE counts {len(counts)}; "
+                "leave both as Slurm set them"
+            )
+        here = count_in(environ, "SLURM_CPUS_ON_NODE")
+        hosts = tuple(Host(name, counts[index] if counts else here) for index, name in enumerate(names))
+        position = own_position(hosts, environ)
+        if position is not None:
+            return BatchJob("slurm", job_id, hosts, hosts[position].cpus)
+        if here or not hosts:
+            return BatchJob("slurm", job_id, hosts, here or count_in(environ, "SLURM_CPUS_PER_TASK"))
+        elsewhere = Note("outside-allocation", f"this machine is not a node of Slurm job {job_id}; srun reaches them")
+        return BatchJob("slurm", job_id, hosts, None, notes=(elsewhere._replace(warning=len(hosts) == 1),))
+
+    @classmethod
+    def task_rank(cls, environ: Mapping[str, str]) -> OuterRank | None:
+        if not (in_task(environ) and environ.get("SLURM_PROCID") and environ.get("SLURM_LOCALID")):
+            return None
+        size = count_in(environ, "SLURM_STEP_NUM_TASKS") or count_in(environ, "SLURM_NTASKS") or 1
+        hosts = step_hosts(environ)
+        nodes = len(hosts) or 1
+        local_size = tasks_here(environ) or -(-size // nodes)
+        rank, local_rank = (whole_number(environ[name], name, 0) for name in ("SLURM_PROCID", "SLURM_LOCALID"))
+        cpus = step_cpus(environ)
+        outer = OuterRank(
+            "srun", rank, size, local_rank, local_size, cpus=cpus and max(cpus // local_size, 1), hosts=tuple(hosts)
+        )
+        job, step = count_in(environ, "SLURM_JOB_ID", 0) or 0, int(environ["SLURM_STEP_ID"])
+        identity = f"{job}.{step}.{environ.get('SLURM_RESTART_COUNT', '0')}"
+        # Job ids count up, so jobs that run at the same time get different ports, which a hash cannot promise.
+        port = FIRST_PORT + (job + step * _PORTS_BETWEEN_STEPS) % PORT_COUNT
+        node = count_in(environ, "SLURM_NODEID", 0)
+        return with_variables(outer, identity, node, nodes, port, hosts[0] if nodes > 1 else None)
+
+    @classmethod
+    def address_of(cls, node: str, environ: Mapping[str, str]) -> str | None:
+        found = re.search(r"NodeAddr=(\S+)", commands.ask(["scontrol", "show", "node", node], environ))
+        return found[1] if found else None
+
+    @classmethod
+    def remote_starts(
+        cls, hosts: Mapping[int, Host], agent: AgentCommand, environ: Mapping[str, str]
+    ) -> Iterator[Start]:
+        """A step for each size of grant, so that every agent is bound to all of its node's CPUs."""
+        environ = {name: value for name, value in environ.items() if not name.startswith(_SRUN_OPTIONS)}
+        environ["SLURM_OVERLAP"] = "1"  # as a variable, because srun before 20.11 refuses the flag
+        groups: dict[int | None, dict[str, int]] = {}
+        for rank, host in hosts.items():
+            groups.setdefault(host.cpus, {})[host.name] = rank
+        for cpus, nodes in groups.items():
+            options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
+            options += [f"--nodelist={','.join(nodes)}", *([f"--cpus-per-task={cpus}"] if cpus else [])]
+            options += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--job-name=cpulaunch"]
+            argv = ["srun", *options, *agent("SLURMD_NODENAME", VARIABLE)]
+            yield Start(argv, {f"SLURMD_NODENAME={name}": rank for name, rank in nodes.items()}, VARIABLE, environ)
+
+    @classmethod
+    def directives(cls, request: Request) -> list[str | None]:
+        lines = [
+            f"--job-name={_quoted(request.name)}",
+            f"--nodes={request.nodes}",
+            "--ntasks-per-node=1",
+            given("--cpus-per-task={}", request.cpus_per_node) or "--exclusive",
+            given("--time={}", request.minutes and clock(request.minutes * 60)),
+            given("--mem={}", request.memory("G", "M")),
+            given("--partition={}", request.queue),
+            given("--account={}", request.account),
+        ]
+        if request.requeue:
+            # Behind our own timer, for a node where scontrol does not answer.
+            seconds = min(request.margin - _SIGNAL_EARLY_SECONDS, _MAX_SIGNAL_SECONDS)
+            lines += [
+                "--requeue",
+                "--open-mode=append",
+                f"--signal=B:USR1@{seconds}" if seconds > 0 else None,
+            ]
+        return lines
+
+    @property
+    def cluster(self) -> str:
+        return self.environ.get("SLURM_CLUSTER_NAME", "")
+
+    def restarts(self) -> int:
+        count = self.environ.get("SLURM_RESTART_COUNT", "")
+        return int(count) if count.isdecimal() else 0
+
+    def _record(self) -> dict[str, str]:
+        argv = ["scontrol", "show", "job", self.id]
+        # Slurm's TERM to every process may hit the first try.
+        text = commands.ask(argv, self.environ) or commands.ask(argv, self.environ)
+        # An array's last task shares its id with the whole array. The first line holds the user's own text.
+        own = next((part for part in text.split("\n\n") if part.startswith(f"JobId={self.id} ")), "")
+        return dict(reversed(re.findall(r"(\w+)=(\S*)", own.partition("\n")[2])))
+
+    def time_left(self) -> float | None:
+        record = self._record()
+        limit, used = (clock_seconds(record.get(key, "")) for key in ("TimeLimit", "RunTime"))
+        return None if limit is None or used is None else limit - used
+
+    def obstacle(self) -> str | None:
+        record = self._record()
+        if not record:
+            return "scontrol does not answer on this node"
+        if record.get("BatchFlag") == "0":
+            return "this is an interactive job; submit it with sbatch"
+        return "it was not submitted as requeueable; add #SBATCH --requeue" if record.get("Requeue") == "0" else None
+
+    def why_stopped(self) -> Stop:
+        record = self._record()
+        if not record or self._was_requeued(record):
+            return Stop.ITS_DECISION
+        return Stop.CUT_SHORT if _was_cut_short(record) else Stop.CANCELLED
+
+    def preempted(self) -> bool:
+        return _on_notice(self._record())
+
+    def _was_requeued(self, record: dict[str, str]) -> bool:
+        count = record.get("Restarts", "")
+        return count.isdecimal() and int(count) > self.restarts()
+
+    def requeue(self, restart_count: int) -> Handover:
+        record = self._record()
+        if not self._was_requeued(record):  # by the script's own handler
+            # scontrol would bring a cancelled job back to life.
+            if record.get("JobState") in ("CANCELLED", "COMPLETING") and not _was_cut_short(record):
+                raise commands.CommandFailed("it was cancelled")
+            commands.run(["scontrol", "requeue", self._own_task()], self.environ, timeout=commands.SUBMIT_SECONDS)
+        return Handover(self.id, ends_this_job=True)
+
+    def _own_task(self) -> str:
+        array, task = (self.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))
+        return f"{array}_{task}" if array and task else self.id
+
+
+def _was_cut_short(record: dict[str, str]) -> bool:
+    return _on_notice(record) or record.get("JobState") == "TIMEOUT" or record.get("Reason") == "TimeLimit"
+
+
+def _on_notice(record: dict[str, str]) -> bool:
+    return record.get("JobState") == "PREEMPTED" or record.get("PreemptTime", "None") != "None"
 
 
 def in_task(environ: Mapping[str, str]) -> bool:
@@ -52,26 +242,3 @@ def step_cpus(environ: Mapping[str, str]) -> int | None:
 
 def _names(environ: Mapping[str, str], *variables: str) -> list[str]:
     return next((expand(environ[name], name) for name in variables if environ.get(name, "").strip()), [])
-
-
-def read(environ: Mapping[str, str]) -> BatchJob:
-    job_id = environ["SLURM_JOB_ID"]
-    if in_task(environ):  # a step is all that its tasks may use, however large the job
-        cpus = step_cpus(environ)
-        return BatchJob("slurm", job_id, tuple(Host(name, cpus) for name in step_hosts(environ)), cpus)
-    names = _names(environ, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    counts = counts_per_node(environ, "SLURM_JOB_CPUS_PER_NODE")
-    if names and counts and len(counts) != len(names):
-        raise UserError(
-            f"SLURM_JOB_NODELIST names {len(names)} nodes and SLURM_JOB_CPUS_PER_NODE counts {len(counts)}; "
-            "leave both as Slurm set them"
-        )
-    here = count_in(environ, "SLURM_CPUS_ON_NODE")
-    hosts = tuple(Host(name, counts[index] if counts else here) for index, name in enumerate(names))
-    position = own_position(hosts, environ)
-    if position is not None:
-        return BatchJob("slurm", job_id, hosts, hosts[position].cpus)
-    if here or not hosts:
-        return BatchJob("slurm", job_id, hosts, here or count_in(environ, "SLURM_CPUS_PER_TASK"))
-    elsewhere = Note("outside-allocation", f"this machine is not a node of Slurm job {job_id}; srun reaches them")
-    return BatchJob("slurm", job_id, hosts, None, notes=(elsewhere._replace(warning=len(hosts) == 1),))

@@ -15,11 +15,8 @@ from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.launch.target import command_for
 from cpulaunch.model import Target
-from cpulaunch.profile.keys import machine_kind
-from cpulaunch.profile.lookup import profile_path
-from cpulaunch.settings import OPTIONS, Settings, to_flags
-from cpulaunch.settings.walltime import Walltime
-from cpulaunch.settings.watching import Watching
+from cpulaunch.profile.lookup import machine_kind, profile_path
+from cpulaunch.settings import OPTIONS, Settings, Walltime, Watching, to_flags
 from cpulaunch.trials import diversion as precautions
 from cpulaunch.trials import measurement as seen
 from cpulaunch.trials.measurement import Method, Observation

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cpulaunch.errors import UserError, nearest, shown
 from cpulaunch.launch.job import Job
 from cpulaunch.planner.features import IPEX_TORCH, MAX_AUTO_WORKERS, has_bf16
-from cpulaunch.profile.reading import field_name
+from cpulaunch.profile.file import field_name
 from cpulaunch.settings import to_flags
 from cpulaunch.settings.accelerations import FAST
 from cpulaunch.trials.experiment import Subject

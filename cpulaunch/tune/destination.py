@@ -8,11 +8,8 @@ from typing import Any
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import Target
-from cpulaunch.profile.keys import script_key
-from cpulaunch.profile.lookup import FILE_NAME, profile_path
-from cpulaunch.profile.reading import Entry, read_entries
-from cpulaunch.profile.select import best_entry, distrust
-from cpulaunch.profile.writing import save_entry
+from cpulaunch.profile.file import Entry, read_entries, save_entry
+from cpulaunch.profile.lookup import FILE_NAME, best_entry, distrust, profile_path, script_key
 from cpulaunch.settings.accelerations import FAST
 
 

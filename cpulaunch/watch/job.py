@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Machine, Share
 from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.hardware import read_hardware
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.survey import read_hardware
 from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import RankView
 

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import PYTHON, Variant
+from cpulaunch.libraries import LIBRARIES
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.runtime import LIBRARIES, read_runtime
+from cpulaunch.probe.runtime import read_runtime
 
 TORCHRUN = (*PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node")
 

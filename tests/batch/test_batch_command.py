@@ -17,7 +17,7 @@ from cpulaunch.model import Target
 from cpulaunch.schedulers import registry as known
 from cpulaunch.schedulers.request import Request, megabytes
 from cpulaunch.settings import OPTIONS
-from cpulaunch.settings.walltime import YEAR, walltime
+from cpulaunch.settings.option import YEAR, walltime
 from tests.batch.support import CPULAUNCH, write
 
 GOLDEN = Path(__file__).with_name("golden")

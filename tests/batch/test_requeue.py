@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cpulaunch.batch.chain import Chain, Link
-from cpulaunch.batch.schedulers.pbs import Torque
+from cpulaunch.schedulers.pbs import Torque
 from tests.batch.support import CPULAUNCH, signal_every_process, text_of, wait_for, write
 
 SCHEDULERS = ["torque", "openpbs", "lsf", "flux"]

@@ -6,9 +6,10 @@ from cpulaunch.cluster import transports
 from cpulaunch.cluster.layout import meeting_from
 from cpulaunch.cluster.stage import describe
 from cpulaunch.errors import UserError
-from cpulaunch.launch.job import Job
+from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import BatchJob, Host
 from cpulaunch.planner.build import make_plan
+from cpulaunch.schedulers.registry import named
 from cpulaunch.settings import Settings
 from tests.machines import situation
 
@@ -91,8 +92,13 @@ def test_torchruns_flags_choose_the_meeting(flags, place):
 
 
 def starts(name, hosts, environ):
-    request = transports.Request(hosts, lambda identity, _: ["/my env/agent", identity], Settings(), environ)
-    return list(transports.TRANSPORTS[name](request))
+    def agent(identity, _):
+        return ["/my env/agent", identity]
+
+    if name == "ssh":
+        job = prepare(Settings(ssh="/bin/true"), None, environ)
+        return transports.remote_starts(job, hosts, agent)
+    return list(named(name).remote_starts(hosts, agent, environ))
 
 
 def test_srun_makes_a_step_for_each_size_of_grant():

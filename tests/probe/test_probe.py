@@ -8,12 +8,11 @@ import pytest
 
 from cpulaunch import cpulist
 from cpulaunch.errors import UserError
-from cpulaunch.planner.build import make_plan
-from cpulaunch.probe.capture import write_capture
+from cpulaunch.launch.job import prepare
+from cpulaunch.probe.capture import open_root, write_capture
+from cpulaunch.probe.hardware import read_hardware
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.runtime import read_runtime
-from cpulaunch.probe.survey import open_root, read_hardware, survey
-from cpulaunch.probe.tempdir import temp_dirs
+from cpulaunch.probe.runtime import read_runtime, temp_dirs
 from cpulaunch.settings import Settings
 from tests.machines import CPU, NODE, machine, sysroot, write
 
@@ -151,6 +150,6 @@ def test_a_library_that_does_not_load_is_not_offered(tmp_path):
 def test_other_systems_get_threads_and_a_note(monkeypatch, system):
     pytest.importorskip("psutil")  # before it would see the pretended platform
     monkeypatch.setattr(sys, "platform", system)
-    plan = make_plan(survey(Settings(), sys.executable, {}), Settings(), ["python"])
+    plan = prepare(Settings(python=sys.executable), None, {}).plan
     assert set(plan.ranks[0].env) == {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"}
     assert [note.code for note in plan.notes] == ["not-linux"]

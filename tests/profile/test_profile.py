@@ -6,10 +6,8 @@ from hypothesis import strategies as st
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import Target
-from cpulaunch.profile.keys import machine_kind
-from cpulaunch.profile.lookup import find_profile
-from cpulaunch.profile.reading import parse_entries
-from cpulaunch.profile.writing import NEW_FILE, save_entry, with_entry
+from cpulaunch.profile.file import NEW_FILE, parse_entries, save_entry, with_entry
+from cpulaunch.profile.lookup import find_profile, machine_kind
 from tests.machines import machine, situation
 
 XEON = situation(machine()._replace(model="Xeon  6130"))

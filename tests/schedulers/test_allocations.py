@@ -7,8 +7,8 @@ import pytest
 from cpulaunch.errors import UserError
 from cpulaunch.model import Host
 from cpulaunch.schedulers import pbs
-from cpulaunch.schedulers.detect import read_batch, read_outer_rank
-from cpulaunch.schedulers.grant import node_grant
+from cpulaunch.schedulers.allocation import node_grant, read_batch
+from cpulaunch.schedulers.launchers import read_outer_rank
 
 HERE = os.uname().nodename
 SLURM = {

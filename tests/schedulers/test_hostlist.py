@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from cpulaunch.cluster.hostfile import read_hostfile
 from cpulaunch.errors import UserError
-from cpulaunch.schedulers.hostlist import expand, same_host
-from cpulaunch.settings.nodes import split_endpoint
+from cpulaunch.schedulers.hosts import expand, same_host
+from cpulaunch.settings.option import split_endpoint
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 
 from cpulaunch.cli.invocation import parse
 from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.hardware import read_hardware
 from cpulaunch.probe.root import Root
-from cpulaunch.probe.survey import read_hardware
 from tests.running import CPUS, REPOSITORY, wait_until
 
 SYMPTOMS = REPOSITORY / "scripts/workloads/symptoms.py"

@@ -1,13 +1,26 @@
-"""Reads what this job may use of the machine."""
+"""Reads the machine, and what this job may use of it."""
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 
 from cpulaunch import cpulist
-from cpulaunch.model import Grant, Machine, MemoryLimit
+from cpulaunch.model import Core, Grant, Machine, MemoryLimit, NumaNode
 from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.root import Root
+from cpulaunch.probe.topology import online_cpus, read_machine
+from cpulaunch.process.commands import ask
+
+
+def read_hardware(root: Root, recorded: bool) -> tuple[Machine, Grant]:
+    if not recorded and not sys.platform.startswith("linux"):
+        return _read_without_sysfs(sys.platform)
+    mask = None if recorded else frozenset(os.sched_getaffinity(0))
+    # Some containers have no sysfs, or one that is renumbered; the mask is what really holds.
+    machine = read_machine(root, online_cpus(root) | (mask or frozenset()))
+    return machine, read_grant(root, machine, mask)
 
 
 def _allowed(status: dict[str, str], name: str) -> frozenset[int] | None:
@@ -50,3 +63,19 @@ def read_grant(root: Root, machine: Machine, mask: frozenset[int] | None = None)
         address_space_limited=any(_soft_limit(limits, name) for name in ("address space", "data size")),
         memory_policy=first_mapping[1] if first_mapping[1:] else "default",
     )
+
+
+def _read_without_sysfs(system: str) -> tuple[Machine, Grant]:
+    """The little that macOS and Windows tell."""
+    import psutil
+
+    total = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    answer = ask(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], {}) if system == "darwin" else ""
+    fast = int(answer) if answer.isdecimal() else total
+    slow = max(total - fast, 0)
+    width = max((os.cpu_count() or 1) // (fast + slow), 1)
+    cores = tuple(
+        Core(tuple(range(index * width, (index + 1) * width)), 0, 0, 0, index >= fast) for index in range(fast + slow)
+    )
+    cpus = frozenset(range(len(cores) * width))
+    return Machine(cores, (NumaNode(0, cpus, True, {}),), system=system), Grant(cpus, cpus, frozenset({0}))

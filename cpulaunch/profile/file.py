@@ -1,13 +1,17 @@
-"""Parses `cpulaunch.toml`. Every error names its line."""
+"""Reads and writes `cpulaunch.toml`. Every error names its line, and a save keeps the rest as its owner wrote it."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import sys
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch.errors import UserError, nearest, shown
-from cpulaunch.files import read_text
+from cpulaunch.files import read_text, write_atomically
 from cpulaunch.settings import OPTIONS
 
 if sys.version_info >= (3, 11):
@@ -19,6 +23,11 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 ENTRY_KEYS = ("script", "args", "machine", "note")
 SETTING_KEYS = tuple(name for name in OPTIONS if name != "profile")
+NEW_FILE = f"""\
+# Settings for cpulaunch, by script and kind of machine. Any flag can be a key; edit freely.
+version = {VERSION}
+"""
+LOCK_PATIENCE = 10.0
 _ENTRY_HEADER = re.compile(r"\s*\[\[\s*[\"']?profile[\"']?\s*\]\]")
 
 
@@ -137,3 +146,75 @@ def parse_entries(text: str, path: str) -> list[Entry]:
 
 def read_entries(path: str) -> list[Entry]:
     return parse_entries(read_text(path, "profile", MAX_BYTES), path)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
+    """Nodes of several kinds may finish tuning together. A folder is a lock that NFS honours too."""
+    lock, deadline = path + ".lock", time.monotonic() + LOCK_PATIENCE
+    while time.monotonic() < deadline:  # After that, its holder has died.
+        try:
+            os.mkdir(lock)
+            break
+        except FileExistsError:
+            time.sleep(0.05)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.rmdir(lock)
+
+
+def _toml_value(name: str, value: Any) -> Any:
+    import tomlkit
+
+    if name == "env":
+        table = tomlkit.inline_table()
+        table.update(dict(value))
+        return table
+    if isinstance(value, (bool, int)):
+        return value
+    texts = OPTIONS[name].texts(value)
+    return texts if OPTIONS[name].repeats else texts[0]
+
+
+def with_entry(
+    text: str,
+    path: str,
+    script: str,
+    args: tuple[str, ...],
+    machine: str,
+    settings: Mapping[str, Any],
+    note: str,
+) -> str:
+    """The file's text with that entry added, or with its settings replaced."""
+    import tomlkit
+
+    keys = [(entry.script, entry.args, entry.machine) for entry in parse_entries(text, path)]
+    values = {"note": note, **{name: _toml_value(name, value) for name, value in settings.items()}}
+    if (script, args, machine) not in keys:
+        entry = {"script": script, "args": list(args), "machine": machine, **values}
+        return f"{text.rstrip()}\n\n[[profile]]\n{tomlkit.dumps(entry)}"
+    document: Any = tomlkit.parse(with_plain_spaces(text))
+    table = document["profile"][max(i for i, key in enumerate(keys) if key == (script, args, machine))]
+    for key in list(table):
+        name = field_name(key)
+        if name in values:
+            table[key] = values.pop(name)
+        elif name in SETTING_KEYS:
+            del table[key]
+    table.update(values)
+    return tomlkit.dumps(document)
+
+
+def save_entry(
+    path: str, script: str, args: tuple[str, ...], machine: str, settings: Mapping[str, Any], note: str
+) -> None:
+    try:
+        with _locked(path):
+            text = read_text(path, "profile", MAX_BYTES) if os.path.exists(path) else ""
+            updated = with_entry(text if text.strip() else NEW_FILE, path, script, args, machine, settings, note)
+            parse_entries(updated, path)  # Never leave a file that would stop the next launch.
+            write_atomically(path, updated, 0o644)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another place with --profile") from None

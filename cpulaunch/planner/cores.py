@@ -1,4 +1,4 @@
-"""Divides the cores among ranks."""
+"""Narrows the grant to the CPUs that the user named, and divides the cores among ranks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TypeVar
 from cpulaunch import cpulist
 from cpulaunch.errors import UserError
 from cpulaunch.formatting import counted
-from cpulaunch.model import Core, Note
+from cpulaunch.model import Core, Machine, Note
+from cpulaunch.settings import Settings
 
 Item = TypeVar("Item")
 _DOMAINS: dict[str, Callable[[Core], object]] = {
@@ -93,3 +94,37 @@ def with_spare(groups: list[list[Core]], spare: list[Core]) -> list[list[Core]]:
         for group, part in zip(local, even_parts(cores, len(local)) if local else []):
             group.extend(part)
     return dealt
+
+
+def _short(ids: set[int] | frozenset[int]) -> str:
+    text = cpulist.render(ids)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def select_cpus(machine: Machine, granted: frozenset[int], settings: Settings) -> frozenset[int]:
+    by_socket: dict[int, set[int]] = {}
+    for core in machine.cores_within(granted):
+        by_socket.setdefault(core.socket, set()).update(core.cpus)
+    by_node = {node.id: set(node.cpus & granted) for node in machine.nodes if node.cpus & granted}
+    chosen, flags = granted, []
+    for flag, noun, named, members in (
+        ("--sockets", "socket", settings.sockets, by_socket),
+        ("--numa-nodes", "NUMA node", settings.numa_nodes, by_node),
+        ("--cpus", "CPU", settings.cpus, {cpu: {cpu} for cpu in granted}),
+    ):
+        if named is None:
+            continue
+        if outside := set(named) - set(members):
+            raise UserError(
+                f"{flag}: this job may not use {noun} {_short(outside)}; choose from {_short(set(members))}"
+            )
+        chosen &= {cpu for member in named for cpu in members[member]}
+        flags.append(flag)
+    if not chosen:
+        raise UserError(f"{' and '.join(flags)} have no CPU in common; drop one of them")
+    return chosen
+
+
+def names_cpus(settings: Settings) -> bool:
+    """Whether the user said where to run, not only how wide."""
+    return settings.cpus is not None or settings.affinity not in ("auto", "none")

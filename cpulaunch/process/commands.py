@@ -1,9 +1,8 @@
-"""Runs a scheduler's own commands."""
+"""Finds and runs other programs. Imports little, since every launch loads it."""
 
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Mapping, Sequence
 
 QUERY_SECONDS = 10
@@ -22,6 +21,8 @@ def run(
     cwd: str | None = None,
     timeout: float = QUERY_SECONDS,
 ) -> str:
+    import subprocess
+
     try:
         # In its own session it misses the signals that the job's process group gets.
         result = subprocess.run(
@@ -47,6 +48,17 @@ def run(
 def ask(argv: Sequence[str], environ: Mapping[str, str]) -> str:
     """The output of a query, or nothing."""
     try:
-        return run(argv, environ)
+        return run(argv, environ).strip()
     except CommandFailed:
         return ""
+
+
+def which(name: str, environ: Mapping[str, str]) -> str | None:
+    folders = [""] if os.path.dirname(name) else environ.get("PATH", os.defpath).split(os.pathsep)
+    endings = ["", ".exe", ".bat", ".cmd"] if os.name == "nt" else [""]
+    for folder in folders:
+        for ending in endings:
+            path = os.path.join(folder, name + ending)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                return os.path.abspath(path)
+    return None

@@ -1,1 +1,0 @@
-"""For each scheduler: how to ask it for a job, and how a running job gets its next turn."""
