@@ -32,6 +32,7 @@ ORDER = (
     "threads",
 )
 _BUILTIN = type(len)
+_IDENTITY = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 
 
 class _Layer:
@@ -77,14 +78,16 @@ class _Attribute:
                 setattr(sys.modules[package], self.name, self.installed)
 
     def _disguise(self, function: Any, inner: Any, original: Any) -> Any:
-        import functools
-
         if function is inner or isinstance(function, type):
             return function
         code = getattr(function, "__code__", None)
         if isinstance(original, _BUILTIN):
             function = _like_builtin(function, original)
-        functools.update_wrapper(function, original, updated=() if isinstance(original, type) else ("__dict__",))
+        for name in _IDENTITY:  # as functools.wraps does, whose import would cost every Python 3 ms
+            if hasattr(original, name):
+                setattr(function, name, getattr(original, name))
+        vars(function).update({} if isinstance(original, type) else getattr(original, "__dict__", {}))
+        function.__wrapped__ = original
         try:
             pickles = torch_internals.resolve(f"{function.__module__}:{function.__qualname__}") is self.current()
             pickles = pickles and (self.module + ".").startswith(function.__module__ + ".")
@@ -99,9 +102,11 @@ class _Attribute:
 
 def _like_builtin(function: Any, original: Any) -> Any:
     """Unlike a Python function, a builtin does not become a method when a class holds it."""
+    import functools
 
-    class Builtin:
-        __call__ = staticmethod(function)
+    class Builtin(functools.partial):  # type: ignore[type-arg]
+        def __get__(self, instance: object, owner: object = None) -> Builtin:
+            return self
 
         def __reduce__(self) -> str:
             return str(vars(self)["__qualname__"])
@@ -115,7 +120,7 @@ def _like_builtin(function: Any, original: Any) -> Any:
         def __hash__(self) -> int:
             return hash(original)
 
-    return Builtin()
+    return Builtin(function)
 
 
 _attributes: dict[str, _Attribute] = {}

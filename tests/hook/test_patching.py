@@ -129,7 +129,6 @@ assert (steps.progress.backwards, steps.progress.steps) == (2, 1)
 """
 
 
-@pytest.mark.skip
 def test_patches_survive_torchscript_and_torch_compile(tmp_path):
     (tmp_path / "job.py").write_text(COMPILERS)
     command = [sys.executable, "-W", "ignore::DeprecationWarning", tmp_path / "job.py"]
