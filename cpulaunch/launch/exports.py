@@ -7,6 +7,8 @@ import os
 import zlib
 from collections.abc import Mapping
 
+from cpulaunch.console import say
+
 MARK = "CPULAUNCH_EXPORTS"
 
 
@@ -24,10 +26,12 @@ def without_exports(environ: Mapping[str, str]) -> dict[str, str]:
     """The environment as it was before us. What the user has changed since then stays."""
     restored = dict(environ)
     try:
-        for name, (digest, before) in json.loads(restored.pop(MARK, "{}")).items():
+        for name, (digest, before) in json.loads(restored.pop(MARK, "") or "{}").items():
+            if b"\0" in os.fsencode(name + (before or "")) or "=" in name:
+                raise ValueError(name)
             if _digest(restored.get(name)) == digest:
                 restored.pop(name, None)
-                restored.update({} if before is None else {name: str(before)})
-    except (ValueError, TypeError, AttributeError):
-        pass  # a damaged mark only makes our values count as the user's
+                restored.update({} if before is None else {name: before})
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        say(f"{MARK} is damaged, so what an earlier cpulaunch set counts as your own; unset it")
     return restored

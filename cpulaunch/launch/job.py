@@ -85,9 +85,9 @@ def prepare(
 
         root = open_root(sysroot)
     machine, grant = read_hardware(root, sysroot is not None)
-    found = None
+    found, notes = None, list[Note]()
     if profile_below is not None and target is not None:
-        found = find_profile(target, machine, grant, settings.profile)
+        found = find_profile(target, machine, grant, settings.profile, notes)
     saved, label = found or ({}, None)
     saved = {name: value for name, value in saved.items() if name not in (profile_below or ()) or name == "env"}
     situation = Situation(machine, grant, Runtime(), environ)
@@ -103,7 +103,7 @@ def prepare(
         runtime = runtime._replace(network_tmp=None, local_tmp=None)
     situation = situation._replace(runtime=runtime)
     plan = make_plan(situation, settings, command_for(target, python))
-    return Job(settings, target, environ, situation, plan, python, label)
+    return Job(settings, target, environ, situation, plan, python, label).with_notes(notes)
 
 
 def _with_profile(settings: Settings, saved: Mapping[str, Any], situation: Situation) -> Settings:

@@ -145,7 +145,21 @@ def parse_entries(text: str, path: str) -> list[Entry]:
 
 
 def read_entries(path: str) -> list[Entry]:
-    return parse_entries(read_text(path, "profile", MAX_BYTES), path)
+    """With each script named from the file's folder, however it was written."""
+    entries = parse_entries(read_text(path, "profile", MAX_BYTES), path)
+    folder = os.path.dirname(path)
+    return [entry._replace(script=entry.script and _script_from(folder, entry.script)) for entry in entries]
+
+
+def _script_from(folder: str, written: str) -> str:
+    if re.match(r"\s*-m\s", written):
+        return " ".join(written.split())
+    if "\0" in written:
+        return written
+    if not os.path.exists(os.path.join(folder, written)):
+        written = os.path.expandvars(os.path.expanduser(written.strip().replace("\\", "/")))
+    parent, name = os.path.split(os.path.join(folder, written))
+    return os.path.relpath(os.path.join(os.path.realpath(parent), name), os.path.realpath(folder))
 
 
 @contextlib.contextmanager

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cpulaunch.console import say
-from cpulaunch.errors import UserError
+from cpulaunch.errors import UserError, shown
 from cpulaunch.formatting import counted
-from cpulaunch.model import Grant, Machine, Target
+from cpulaunch.model import Grant, Machine, Note, Target
+from cpulaunch.process.commands import which
 
 if TYPE_CHECKING:
     from cpulaunch.profile.file import Entry
@@ -40,13 +41,13 @@ def profile_path(target: Target, choice: str | None) -> str | None:
 
 
 def find_profile(
-    target: Target, machine: Machine, grant: Grant, choice: str | None
+    target: Target, machine: Machine, grant: Grant, choice: str | None, notes: list[Note]
 ) -> tuple[dict[str, Any], str] | None:
     """Setting values by field name, and a label for the launcher's line."""
     path = profile_path(target, choice)
     if path is None:
         return None
-    entry = select_entry(path, target, machine_kind(machine, grant), named=choice is not None)
+    entry = _select_entry(path, target, machine_kind(machine, grant), choice is not None, notes)
     if entry is None:
         return None
     label = f"{path}:{entry.line}"
@@ -112,8 +113,7 @@ def _match(pattern: str | None, text: str) -> int | None:
 def _script_match(entry: Entry, script: str) -> int | None:
     if entry.script is None:
         return 0
-    pattern = os.path.normpath(entry.script.strip())
-    return 2 if pattern == script else 1 if fnmatch.fnmatchcase(script, pattern) else None
+    return 2 if entry.script == script else 1 if fnmatch.fnmatchcase(script, entry.script) else None
 
 
 def best_entry(entries: list[Entry], script: str, args: tuple[str, ...], machine: str) -> Entry | None:
@@ -124,6 +124,20 @@ def best_entry(entries: list[Entry], script: str, args: tuple[str, ...], machine
         if None not in fit:
             ranked.append((fit, index))
     return entries[max(ranked)[1]] if ranked else None
+
+
+def _never_matches(entry: Entry, folder: str, machine: str) -> str | None:
+    """Why no launch can fit the entry, with the fix."""
+    script, kind = entry.script, entry.machine
+    if kind is not None and not re.search(r"[*?\[]|\d cpus?(, quota \S+)?$", " ".join(kind.lower().split())):
+        return f"{shown(kind)} is no whole kind of machine; put * around a part of one, such as {machine!r}"
+    if script is None or re.search(r"[*?\[]|^-m \S+$|^-$", script):
+        return None
+    if script and (os.path.exists(os.path.join(folder, script)) or which(script, os.environ)):
+        return None
+    return (
+        f'there is no script {shown(script, 200)}; give its path from this file or "-m MODULE", and arguments in args'
+    )
 
 
 def distrust(path: str) -> str | None:
@@ -149,7 +163,7 @@ def _is_private_group(group: int) -> bool:
     return found.gr_name == user and set(found.gr_mem) <= {user}
 
 
-def select_entry(path: str, target: Target, machine: str, named: bool) -> Entry | None:
+def _select_entry(path: str, target: Target, machine: str, named: bool, notes: list[Note]) -> Entry | None:
     """A file that was merely lying there, and is someone else's, costs a note and never the run."""
     from cpulaunch.profile.file import read_entries
 
@@ -162,7 +176,15 @@ def select_entry(path: str, target: Target, machine: str, named: bool) -> Entry 
         return None
     script = script_key(target, os.path.dirname(path))
     entry = best_entry(entries, script, target.args, machine)
+    if entry is None and os.path.islink(target.name):
+        linked = script_key(target._replace(name=os.path.realpath(target.name)), os.path.dirname(path))
+        entry = best_entry(entries, linked, target.args, machine)
+    faults = ((other.line, _never_matches(other, os.path.dirname(path), machine)) for other in entries)
+    if fault := next((f"{path}:{line}: this entry can never match: {why}" for line, why in faults if why), None):
+        notes.append(Note("profile-never-matches", fault, warning=True))
     if entry is None:
+        text = f"{path} has no entry for {script} with these arguments on {machine!r}"
+        notes.append(Note("profile-unused", text, warning=named and not fault))
         return None
     risky = [
         name for name, value in entry.settings.items() if name not in HARMLESS and value not in BUILT_IN.get(name, ())

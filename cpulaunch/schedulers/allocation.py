@@ -6,9 +6,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
+from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.model import BatchJob, Host, Note
-from cpulaunch.schedulers.hosts import own_name, own_position
+from cpulaunch.schedulers.hosts import own_name, own_position, whole_number
 from cpulaunch.schedulers.registry import SCHEDULERS, named, present
 
 # Tells a launcher on one node of a larger job what its part is, since node files do not travel.
@@ -18,7 +19,7 @@ NODE_GRANT = "CPULAUNCH_NODE_GRANT"
 def read_batch(environ: Mapping[str, str], whole_node: bool = False, scheduler: str = "auto") -> BatchJob | None:
     if scheduler == "none":
         return None
-    job = _read_node_grant(environ) if has_node_grant(environ) else _choose(environ, scheduler)
+    (job,) = read_node_grant(environ, warn=True) or [_choose(environ, scheduler)]
     if job is None:
         return None
     hosts = job.hosts or (Host(own_name(environ), job.cpus),)
@@ -63,21 +64,28 @@ def _settle(jobs: list[BatchJob], errors: list[UserError], environ: Mapping[str,
 def node_grant(job: BatchJob | None, host: Host, environ: Mapping[str, str]) -> dict[str, str]:
     """The variable to add to `environ` for that host's launcher."""
     fields = job and [job.scheduler, job.job_id, host.name, host.cpus, sorted(job.own_variables)]
-    return {NODE_GRANT: _owner(environ) + json.dumps(fields)}
+    return {NODE_GRANT: json.dumps([_owner(environ), fields])}
 
 
-def has_node_grant(environ: Mapping[str, str]) -> bool:
-    """Not in a job that a rank has submitted, although it inherits the variable."""
-    return NODE_GRANT in environ and environ[NODE_GRANT].startswith(_owner(environ))
+def read_node_grant(environ: Mapping[str, str], warn: bool = False) -> list[BatchJob | None]:
+    """The one grant, or none. A job that a rank has submitted inherits the variable, but not the grant."""
+    if NODE_GRANT not in environ:
+        return []
+    try:
+        owner, fields = json.loads(environ[NODE_GRANT])
+        if owner != _owner(environ):
+            return []
+        if fields is None:
+            return [None]
+        scheduler, job_id, name, cpus, own_variables = fields
+        named(scheduler)
+        host = Host(str(name), None if cpus is None else whole_number(str(cpus), NODE_GRANT))
+        return [BatchJob(scheduler, str(job_id), (host,), host.cpus, frozenset(own_variables))]
+    except (ValueError, TypeError, AttributeError, RecursionError, UserError):
+        if warn:
+            say(f"ignoring {NODE_GRANT}, which is damaged; unset it")
+        return []
 
 
-def _read_node_grant(environ: Mapping[str, str]) -> BatchJob | None:
-    fields = json.loads(environ[NODE_GRANT].removeprefix(_owner(environ)))
-    if fields is None:
-        return None
-    scheduler, job_id, name, cpus, own_variables = fields
-    return BatchJob(scheduler, job_id, (Host(name, cpus),), cpus, frozenset(own_variables))
-
-
-def _owner(environ: Mapping[str, str]) -> str:
-    return json.dumps([environ.get(entry.variables[0]) for entry in SCHEDULERS.values()])
+def _owner(environ: Mapping[str, str]) -> list[str | None]:
+    return [environ.get(entry.variables[0]) for entry in SCHEDULERS.values()]

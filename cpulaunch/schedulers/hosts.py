@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,10 +15,11 @@ from cpulaunch.model import Host
 Entry = TypeVar("Entry")
 MAX_HOSTS = 100_000
 MAX_NODE_FILE_BYTES = 32 << 20
+_MAX_LIST_LENGTH = 4 << 20
 
 # No leading dash and no shell syntax, since a name becomes an argument of ssh or of a scheduler's launcher.
 _HOST = r"(\w[\w.-]*@)?[\w:][\w.:%-]{0,252}"
-_ITEM = r"(?:[^\s,\[\]]|\[[^\[\]]*\])+"
+_ITEM = r"(?:[^\s,\[\]]+|\[[^\[\]]*\]){1,600}"  # more pieces make no host name, and cost memory
 _BRACKETS = r"\[([^\[\]]*)\]"
 _SPAN = r"([0-9]{1,9})(?:-([0-9]{1,9}))?"
 
@@ -38,15 +38,19 @@ def same_host(one: str, other: str) -> bool:
 
 def expand(text: str, source: str) -> list[str]:
     """The hosts of a list, in its order. `source` names the list in errors."""
+    if len(text) > _MAX_LIST_LENGTH:
+        raise UserError(f"{source}: the host list is over {_MAX_LIST_LENGTH >> 20} MiB; write ranges such as n[01-99]")
     items = re.findall(_ITEM, text)
     if not items or re.sub(_ITEM, "", text).replace(",", "").strip():
         raise UserError(f"{source}: {shown(text)} is not a host list such as n[01-03,07]")
     hosts: list[str] = []
     for item in items:
-        parts = re.split(_BRACKETS, item)
-        choices = [_numbers(part, source) if index % 2 else [part] for index, part in enumerate(parts)]
-        if len(hosts) + math.prod(map(len, choices)) > MAX_HOSTS:
-            raise too_many_hosts(source)
+        choices, room = [], MAX_HOSTS - len(hosts)
+        for index, part in enumerate(re.split(_BRACKETS, item)):
+            choices.append(_numbers(part, source, room) if index % 2 else [part])
+            room //= len(choices[-1])  # each group multiplies the names
+            if not room:
+                raise too_many_hosts(source)
         hosts += (checked_host("".join(pieces), source) for pieces in itertools.product(*choices))
     return hosts
 
@@ -55,14 +59,14 @@ def too_many_hosts(source: str) -> UserError:
     return UserError(f"{source} names more than {MAX_HOSTS:,} hosts, which is the limit")
 
 
-def _numbers(spans: str, source: str) -> list[str]:
+def _numbers(spans: str, source: str, room: int) -> list[str]:
     numbers: list[str] = []
     for span in spans.split(","):
         match = re.fullmatch(_SPAN, span.strip())
         if not match or int(match[1]) > int(match[2] or match[1]):
             raise UserError(f"{source}: {shown(span)} is not a number or a rising range such as 01-03")
         first, last = int(match[1]), int(match[2] or match[1])
-        if len(numbers) + last - first >= MAX_HOSTS:
+        if len(numbers) + last - first >= room:
             raise too_many_hosts(source)
         numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
     return numbers

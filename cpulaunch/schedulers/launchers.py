@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from dataclasses import replace
 
 from cpulaunch.errors import UserError
 from cpulaunch.model import LOOPBACK, OuterRank, RankGroup
-from cpulaunch.schedulers.allocation import has_node_grant
+from cpulaunch.schedulers.allocation import read_node_grant
 from cpulaunch.schedulers.hosts import whole_number
 from cpulaunch.schedulers.registry import present
 
@@ -42,7 +41,7 @@ def _innermost(environ: Mapping[str, str]) -> OuterRank | None:
     """torchrun runs under mpirun, and mpirun starts its daemons with srun."""
     if _has(environ, _TORCHRUN):
         return _torchrun(environ)
-    if has_node_grant(environ):
+    if read_node_grant(environ):
         return None  # whatever started this node's launcher, it was not starting ranks
     if _has(environ, _OPEN_MPI):
         return _open_mpi(environ)
@@ -112,12 +111,7 @@ def with_variables(
 
 def mpi_launchers() -> dict[int, list[str]]:
     """The command lines of the MPI programs above this process, by pid, nearest first."""
-    import psutil
+    from cpulaunch.process import tree
 
-    found = {}
-    with contextlib.suppress(psutil.Error):
-        for parent in psutil.Process().parents():
-            words = parent.cmdline()
-            if words and os.path.basename(words[0]).startswith(_MPI_PROGRAMS):
-                found[parent.pid] = words
-    return found
+    commands = {pid: tree.command(pid) for pid in tree.ancestors(os.getpid())}
+    return {pid: words for pid, words in commands.items() if os.path.basename(words[0]).startswith(_MPI_PROGRAMS)}

@@ -97,3 +97,10 @@ def test_the_hooks_threads_run_before_the_script_can_end(launch):
         print(_thread._count() - before)
     """
     assert launch("job.py", script=script).succeeds().out == "1\n"
+
+
+@pytest.mark.parametrize("mark", ["{", "[1]", '{"A": [null, 7]}', '{"A": [null, "\\u0000"]}'])
+def test_a_damaged_mark_of_our_exports_costs_one_line(launch, mark):
+    run = launch("--quiet", "job.py", script="print('ran')", env={"CPULAUNCH_EXPORTS": mark})
+    assert (run.status, run.out, run.err.count("\n")) == (0, "ran\n", 1)
+    assert "CPULAUNCH_EXPORTS is damaged" in run.err

@@ -14,12 +14,14 @@ XEON = situation(machine()._replace(model="Xeon  6130"))
 EPYC = situation(machine(sockets=1)._replace(model="EPYC 7763"))
 
 
-def found(text=None, *args, where=XEON, script="train.py", choice=None):
+def found(text=None, *args, where=XEON, script="train.py", choice=None, notes=None):
     if text is not None:
         with open("cpulaunch.toml", "wb") as file:
             file.write(text if isinstance(text, bytes) else text.encode())
     open(script, "a").close()
-    result = find_profile(Target("script", script, args), where.machine, where.grant, choice)
+    result = find_profile(
+        Target("script", script, args), where.machine, where.grant, choice, [] if notes is None else notes
+    )
     return result and result[0]
 
 
@@ -187,3 +189,58 @@ def test_any_file_is_read_or_refused_with_a_line(lines):
         assert len(parse_entries("\n".join(lines), "f")) == lines.count("[[profile]]")
     except UserError as error:
         assert 1 <= int(str(error).split(":")[1]) <= len(lines)
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["{0}/src/t.py", "{0}/s*/*.py", "~/src/t.py", "$HOME/src/t.py", "src\\t.py", " ./src//t.py ", "link/t.py"],
+)
+def test_every_spelling_of_a_scripts_path_matches(project, monkeypatch, written):
+    monkeypatch.setenv("HOME", str(project))
+    os.mkdir("src")
+    os.symlink("src", "link")
+    os.symlink("src/t.py", "short.py")
+    notes, text = [], f"[[profile]]\nscript = '{written.format(project)}'\nthreads = 3"
+    for script in ("src/t.py", f"{project}/link/t.py", "short.py"):
+        assert found(text, script=script, notes=notes) == {"threads": 3}
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["script = 'Train.py'", "script = 'train.py --lr 1'", "script = ''", "script = 'a.b'", "machine = 'Xeon'"],
+)
+def test_an_entry_that_can_never_match_is_named(project, line):
+    notes = []
+    assert found(f"[[profile]]\nsmt = true\n[[profile]]\n{line}\nthreads = 3", notes=notes) == {"smt": True}
+    assert [(note.text.partition(": this")[0], note.warning) for note in notes] == [("cpulaunch.toml:3", True)]
+
+
+def test_entries_for_other_launches_warn_only_where_the_file_was_asked_for(project):
+    lines = ("script = '-m  a.b'", "script = 'sh'", "machine = 'EPYC, 1 socket, 2 cores, 2 CPUs, quota 1.5'")
+    for choice in (None, "cpulaunch.toml"):
+        notes = []
+        assert found("".join(f"[[profile]]\n{line}\n" for line in lines), choice=choice, notes=notes) is None
+        assert [(note.code, note.warning) for note in notes] == [("profile-unused", bool(choice))]
+
+
+def test_a_profile_of_format_1_opens_whole(project):
+    with open(os.path.join(os.path.dirname(__file__), "profile-format-1.toml")) as file:
+        text = file.read()
+    assert found(text, "resnet", "--epochs", "90") == {
+        "threads": 4,
+        "sockets": (0,),
+        "allocator": "glibc",
+        "spin": "forever",
+        "ddp": "socket",
+        "workers": "auto",
+        "channels_last": True,
+        "fused_optimizer": False,
+        "env": (("A", "x y"),),
+    }
+    assert parse_entries(text, "")[1][:4] == (
+        "-m package.train",
+        (),
+        "EPYC 7763, 1 socket, 4 cores, 8 CPUs",
+        {"fast": True},
+    )

@@ -124,6 +124,17 @@ def test_a_job_that_a_rank_submits_does_not_inherit_its_nodes_grant():
     assert len(read_batch({**on_a_node, "SLURM_JOB_ID": "42"}).hosts) == 3
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [("]]", ""), ('"slurm"', '"x"'), ('"slurm"', "1"), ("72", '"many"'), ("[]", "1"), ("[", "[" * 9999)]
+)
+def test_a_damaged_node_grant_costs_one_line(capfd, old, new):
+    damaged = {
+        name: value.replace(old, new) for name, value in node_grant(read_batch(SLURM), Host("n02", 72), SLURM).items()
+    }
+    assert (read_batch({**SLURM, **damaged}), read_outer_rank({**SLURM, **damaged})) == (read_batch(SLURM), None)
+    assert capfd.readouterr().err == "cpulaunch: ignoring CPULAUNCH_NODE_GRANT, which is damaged; unset it\n"
+
+
 def test_openpbs_counts_cpus_not_lines(files, tmp_path):
     environ = {"PBS_JOBID": "7.pbs", "NCPUS": "8", "OMP_NUM_THREADS": "8", "PATH": str(tmp_path)}
     environ["PBS_NODEFILE"] = files("nodes", "a.site\na.site\nb.site\n")

@@ -31,10 +31,24 @@ def test_malformed_lists_name_their_source(text):
         expand(text, "LIST")
 
 
-@pytest.mark.parametrize("text", ["n[1-999999999]", "a[1-9999]b[1-9999]c[1-9999]", "a[1-60000],b[1-60000]"])
+@pytest.mark.parametrize(
+    "text",
+    ["n[1-999999999]", "a[1-9999]b[1-9999]c[1-9999]", "a[1-60000],b[1-60000]", "n" + "[1-99999]" * 100_000],
+    ids=range(4),
+)
 def test_huge_lists_are_refused_before_they_are_built(text):
     with pytest.raises(UserError, match="more than 100,000 hosts"):
         expand(text, "LIST")
+
+
+@pytest.mark.parametrize("text", ["n" + "[1]" * 1_000_000, "n," * 3_000_000, "[" * 4_000_000], ids=range(3))
+def test_endless_text_is_refused_in_one_short_line(text):
+    with pytest.raises(UserError, match=r"^LIST: .{,200}$"):
+        expand(text, "LIST")
+
+
+def test_a_list_at_the_limit_is_read():
+    assert len(expand("a[1-50000],r[1-50]n[1-1000]", "LIST")) == 100_000
 
 
 @given(st.lists(st.tuples(st.integers(0, 990), st.integers(0, 9)), min_size=1), st.integers(0, 4))
