@@ -86,5 +86,62 @@ DEFAULT_STORE = "torch.distributed.distributed_c10d:_get_default_store"
 
 # Kernels
 
+DISPATCH_KEY = "torch:_C.DispatchKey"
+DISPATCH_KEY_SET = "torch:_C.DispatchKeySet"
+HAS_KERNEL = "torch:_C._dispatch_has_kernel_for_dispatch_key"
+KEYS_OF_TENSOR = "torch:_C._dispatch_keys"
+KEYS_OF_THREAD = "torch:_C._dispatch_tls_local_include_set"
+THREAD_HAS_KEY = "torch:_C._dispatch_tls_is_dispatch_key_included"
+FORWARD_AD_LEVEL = "torch.autograd.forward_ad:_current_level"  # -1 outside dual_level()
+SET_FRAME_COMPILER = "torch:_C._dynamo.eval_frame.set_eval_frame"
+BACKWARD_KEEPS_GRAPH = "torch:_C._autograd._get_current_graph_task_keep_graph"
+
+
+def plain_dispatch() -> tuple[Any, Any]:
+    """Two tests: that a tensor, and that this thread, add nothing to how an operator is dispatched.
+
+    Sparse, nested, negated and wrapped tensors do, and so do modes, tracing and functorch.
+    """
+    key, key_set, of_tensor, of_thread = map(resolve, (DISPATCH_KEY, DISPATCH_KEY_SET, KEYS_OF_TENSOR, KEYS_OF_THREAD))
+    plain, none = key_set(key.CPU), int(key.Undefined)
+    for usual in (key.AutogradCPU, key.AutocastCPU, key.ADInplaceOrView, key.BackendSelect):
+        plain = plain | key_set(usual)
+    module, _, level = FORWARD_AD_LEVEL.partition(":")
+    forward_ad = vars(sys.modules[module])
+    return (
+        lambda tensor: int((of_tensor(tensor) - plain).highestPriorityTypeId()) == none,
+        lambda: forward_ad[level] < 0 and int((of_thread() - plain).highestPriorityTypeId()) == none,
+    )
+
+
+def autograd_kernel(operator: Any) -> Any:
+    """Calls the kernel that an operator has for autograd on every device, whatever we register for the CPU."""
+    key, thread_has = resolve(DISPATCH_KEY), resolve(THREAD_HAS_KEY)
+    own = key.Autograd if resolve(HAS_KERNEL)(operator.name(), key.Autograd) else key.CompositeImplicitAutograd
+    in_python, elsewhere = key.PythonDispatcher, key.AutogradCUDA
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kernel = own
+        if thread_has(in_python):  # torch.compile and torch.export have kernels of their own
+            kernel = operator._dispatch_cache.get(elsewhere) or operator._get_dispatch(elsewhere)
+        return kernel(*args, **kwargs) if callable(kernel) else operator._op_dk(kernel, *args, **kwargs)
+
+    return call
+
+
+def never_compiled(function: Any) -> Any:
+    """torch.compile takes up each Python frame that starts under it, even from C++. Not this one, nor its callees."""
+    set_compiler = resolve(SET_FRAME_COMPILER)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    after_import(SKIP_CODE.partition(":")[0], lambda _: resolve(SKIP_CODE)(call.__code__))
+    return call
+
 
 # Split batches

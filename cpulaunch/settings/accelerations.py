@@ -7,17 +7,30 @@ from dataclasses import dataclass
 from cpulaunch.settings.option import choice, number, option, switch
 
 MAX_WORKERS = 1024
-FAST = ("channels_last", "fused_optimizer", "flush_denormals", "fast_mkl")
+FAST = (
+    "channels_last",
+    "fused_optimizer",
+    "flush_denormals",
+    "fast_mkl",
+    "fast_dropout",
+    "fast_attention",
+    "fast_rnn",
+    "fast_softmax",
+)
 
 
 @dataclass(frozen=True)
 class Accelerations:
-    fast: bool = option(False, switch, "Turn on the next four. Keeps fp32 and the batch size.")
+    fast: bool = option(False, switch, "Turn on those that follow, down to bf16. Keeps fp32 and the batch size.")
     # None follows `fast`, so that `--fast --no-channels-last` works.
     channels_last: bool | None = option(None, switch, "Run convolutions in the channels-last layout.")
     fused_optimizer: bool | None = option(None, switch, "Use the fused kernels of Adam, AdamW, SGD, Adagrad.")
     flush_denormals: bool | None = option(None, switch, "Treat denormal numbers as zero.")
     fast_mkl: bool | None = option(None, switch, "On AMD processors, let MKL use its AVX2 and AVX-512 kernels.")
+    fast_dropout: bool | None = option(None, switch, "Draw dropout's masks on all threads, and keep none.")
+    fast_attention: bool | None = option(None, switch, "Compute attention with dropout in cache-sized blocks.")
+    fast_rnn: bool | None = option(None, switch, "Run each GRU, RNN or LSTM layer as one operator.")
+    fast_softmax: bool | None = option(None, switch, "Fuse log-softmax and cross-entropy over many classes.")
     bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
     compile: bool = option(False, switch, "Run the model through torch.compile.")
     ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")

@@ -27,10 +27,12 @@ def install(config: dict[str, Any]) -> None:
 
         mkl.install()
     if "fused_optimizer" in use:
-        _once_torch_is_imported("fused")
+        _once_torch_is_imported(".fused")
+    if operators := [name for name in use if name.startswith("fast_") and name != "fast_mkl"]:
+        _once_torch_is_imported("..kernels", operators)
     around = [name for name in AROUND_THE_MODEL if name in use]
     if around:
-        _once_torch_is_imported("calls", around)
+        _once_torch_is_imported(".calls", around)
 
 
 def _once_torch_is_imported(module: str, *arguments: object) -> None:
@@ -40,6 +42,6 @@ def _once_torch_is_imported(module: str, *arguments: object) -> None:
         if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
             notices.tell(f"accelerations need torch 2.4 or newer; {sys.executable} has {torch.__version__}")
         else:
-            import_module(f"{__name__}.{module}").install(*arguments)
+            import_module(module, __name__).install(*arguments)
 
     after_import("torch", accelerate)

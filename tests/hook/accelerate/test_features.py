@@ -5,6 +5,8 @@ from cpulaunch.model import Grant, Machine, Runtime, Share, Situation
 from cpulaunch.planner.features import plan_features
 from cpulaunch.settings import OPTIONS, Settings
 
+OPERATORS = ["fast_dropout", "fast_attention", "fast_rnn", "fast_softmax"]
+
 
 def share(threads, spare=0):
     cpus = tuple(range(threads + spare))
@@ -24,8 +26,8 @@ def test_nothing_is_on_by_default():
 @pytest.mark.parametrize(
     ("settings", "use"),
     [
-        ({"fast": True}, ["channels_last", "fused_optimizer", "flush_denormals"]),
-        ({"fast": True, "channels_last": False}, ["fused_optimizer", "flush_denormals"]),
+        ({"fast": True}, ["channels_last", "fused_optimizer", "flush_denormals", *OPERATORS]),
+        ({"fast": True, "channels_last": False}, ["fused_optimizer", "flush_denormals", *OPERATORS]),
         ({"compile": True, "bf16": True}, ["bf16", "compile"]),
     ],
 )
@@ -83,4 +85,6 @@ def test_bad_values_name_the_flag(name, text):
 
 def test_a_launch_names_its_accelerations(launch):
     run = launch("--fast", "--no-channels-last", "--no-fast-mkl", "job.py", script="").succeeds()
-    assert run.err.endswith("accelerations: fused-optimizer, flush-denormals\n")
+    assert run.err.endswith(
+        f"accelerations: fused-optimizer, flush-denormals, {', '.join(OPERATORS)}\n".replace("_", "-")
+    )
