@@ -2,3 +2,4 @@
 
 # Each is a function in the module of its name.
 COMMANDS = ("run", "plan", "topo", "env", "compare", "tune", "watch", "doctor", "batch")
+COMPLETION_FLAGS = ("--install-completion", "--show-completion")

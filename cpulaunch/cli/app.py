@@ -1,4 +1,4 @@
-"""The typer application: help, completion, and every command but the launch itself."""
+"""The typer application: completion, and every command but the launch itself."""
 
 from __future__ import annotations
 
@@ -6,66 +6,41 @@ import inspect
 import os
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, Optional
+from typing import Any, Optional, get_type_hints
 
 import typer
 
-from cpulaunch.cli import COMMANDS
+from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS, help
 from cpulaunch.cli.invocation import Invocation, parse
 from cpulaunch.errors import BAD_INPUT, UserError
-from cpulaunch.settings import AREAS, OPTIONS
+from cpulaunch.settings import OPTIONS
 
 _WITHOUT_LAUNCH_FLAGS = ("topo", "watch")
-_PANELS = {"Watching": "Watch", "Nodes": "Many nodes"}
 
 
-def _launch(
-    target: Optional[list[str]] = typer.Argument(
-        None,
-        metavar="SCRIPT [ARGS]...",
-        help="A Python or shell script, or any program, and its own arguments.",
-    ),
-    module: bool = typer.Option(False, "-m", "--module", help="SCRIPT is a module, as with python -m."),
-    no_python: bool = typer.Option(False, "--no-python", help="Execute SCRIPT itself."),
-    dry_run: bool = typer.Option(False, "--dry-run", help="Show the plan and start nothing."),
-) -> None:
+def _launch(dry_run: bool = typer.Option(False, "--dry-run")) -> None:
     """Run a script: the long form of `cpulaunch SCRIPT`."""
 
 
-def _overview(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
-    """Launch PyTorch training on CPUs: `cpulaunch train.py` instead of `python train.py`.
-
-    Options go before the script. Each is also a variable: --allocator is CPULAUNCH_ALLOCATOR.
-    """
-
-
 def _with_launch_flags(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in that lists the launch flags too, for help and completion. `parse` does the parsing."""
-    from typing import get_type_hints
-
-    hints = get_type_hints(function, include_extras=True)
-    own = _own_flags(function)
+    """A function with the launch flags among its parameters, for completion. `parse` is what reads them."""
+    hints, own = get_type_hints(function, include_extras=True), _own_flags(function)
     parameters = [
         parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name])
         for name, parameter in inspect.signature(function).parameters.items()
     ]
-    for area in AREAS:
-        for option in (OPTIONS[name] for name in area.__dataclass_fields__ if OPTIONS[name].flag not in own):
-            flag = f"{option.flag}/--no-{option.flag[2:]}" if option.is_switch and option.default else option.flag
-            default = typer.Option(
-                None,
-                flag,
-                help=option.help,
-                metavar=option.metavar.strip("[]") or None,
-                show_default=False,
-                rich_help_panel=_PANELS.get(area.__name__, area.__name__),
-            )
-            kind = Optional[bool] if option.is_switch else Optional[str]
-            parameters.append(
-                inspect.Parameter(
-                    f"launch_{option.name}", inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
-                )
-            )
+    parameters += [
+        inspect.Parameter(
+            f"launch_{option.name}",
+            inspect.Parameter.KEYWORD_ONLY,
+            default=typer.Option(
+                None, "/".join([option.flag, *option.flags(False)]) if option.is_switch else option.flag
+            ),
+            annotation=Optional[bool] if option.is_switch else Optional[str],
+        )
+        for option in OPTIONS.values()
+        if option.flag not in own
+    ]
 
     def described(**_: object) -> None:
         pass
@@ -94,10 +69,10 @@ def _own_flags(function: Callable[..., Any]) -> dict[str, int]:
     }
 
 
-def _described(names: tuple[str, ...]) -> Any:
-    app = typer.Typer(subcommand_metavar="SCRIPT [ARGS]... | COMMAND", rich_markup_mode="markdown")
-    app.callback()(_with_launch_flags(_overview))
-    for name in names:
+def _completing_app() -> Any:
+    app = typer.Typer()
+    app.callback()(_with_launch_flags(_launch))
+    for name in COMMANDS:
         function = _function(name)
         app.command(name)(function if name in _WITHOUT_LAUNCH_FLAGS else _with_launch_flags(function))
     return typer.main.get_command(app)
@@ -105,13 +80,17 @@ def _described(names: tuple[str, ...]) -> Any:
 
 def run_command(words: list[str]) -> int:
     name, arguments, invocation = words[0], words[1:], Invocation()
-    if name not in COMMANDS or "_CPULAUNCH_COMPLETE" in os.environ:
-        return _main(_described(COMMANDS), words, "cpulaunch", invocation)
+    if name in COMPLETION_FLAGS or "_CPULAUNCH_COMPLETE" in os.environ:
+        return _main(_completing_app(), words, "cpulaunch", invocation)
+    if name == "--help":
+        print(help.overview({name: inspect.getdoc(_function(name)) or "" for name in COMMANDS}))
+        return 0
     function = _function(name)
     if name not in _WITHOUT_LAUNCH_FLAGS:
         invocation, arguments = parse(arguments, _own_flags(function))
     if "--help" in arguments or "-h" in arguments:
-        return _main(_described((name,)), [name, "--help"], "cpulaunch", invocation)
+        print(help.of_command(name, _command(function), name not in _WITHOUT_LAUNCH_FLAGS))
+        return 0
     return _main(_command(function), arguments, f"cpulaunch {name}", invocation)
 
 

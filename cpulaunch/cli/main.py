@@ -8,11 +8,10 @@ import sys
 from typing import NoReturn
 
 from cpulaunch import __version__
-from cpulaunch.cli import COMMANDS
+from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 
-_ABOUT = ("--help", "--version", "--install-completion", "--show-completion")
 _PLAN = {"--dry-run": 0, "--json": 0, "--shell": 0, "--sysroot": 1}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -35,19 +34,19 @@ def main() -> NoReturn:
 def _dispatch(words: list[str]) -> int:
     # An existing file wins over a command of the same name.
     command = words[0] if words and words[0] in COMMANDS and not os.path.isfile(words[0]) else None
-    if command not in (None, "run") or not words or words[0] in _ABOUT[2:]:
+    if command not in (None, "run") or not words or words[0] in COMPLETION_FLAGS:
         return _typer(words or ["--help"])
     gc.disable()  # nothing here is garbage yet, and collecting costs a tenth of the start
     from cpulaunch.cli.invocation import parse
     from cpulaunch.cli.run import run
 
-    invocation, own = parse(words[1:] if command else words, {**dict.fromkeys(_ABOUT[:2], 0), **_PLAN})
+    invocation, own = parse(words[1:] if command else words, {"--help": 0, "--version": 0, **_PLAN})
     gc.enable()
     if "--version" in own:
         print(f"cpulaunch {__version__}")
         return 0
     if "--help" in own:
-        return _typer([*filter(None, [command]), "--help"])
+        return _typer(["--help"])
     if "--dry-run" in own:
         words = words[1:] if command else words
         words.remove(next(word for word in words if word.replace("_", "-") == "--dry-run"))

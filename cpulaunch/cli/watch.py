@@ -10,17 +10,20 @@ from cpulaunch.settings.option import duration
 
 
 def watch(
-    pid: Annotated[str, typer.Argument(help="The job's process, or its wrapper or launcher.")],
+    pid: Annotated[str, typer.Argument()],
     length: Annotated[
         Optional[str], typer.Option("--for", metavar="TIME", help="Stop after this long, like 30s.")
     ] = None,
     report: Annotated[Optional[str], typer.Option(metavar="FILE", help=OPTIONS["report"].help)] = None,
-    watch_interval: Annotated[str, typer.Option(metavar="TIME", help="Time between looks at the job.")] = "1s",
+    watch_interval: Annotated[str, typer.Option(metavar="TIME", help="How often to sample the job.")] = "1s",
     watch_log_every: Annotated[
-        str, typer.Option(metavar="TIME", help="Time between lines without a terminal.")
+        str, typer.Option(metavar="TIME", help="Without a terminal, how often to print a status line.")
     ] = "10s",
 ) -> None:
-    """Watch a running job from outside, also one that plain python started. Ctrl-C gives the verdict."""
+    """Show why a running job is slow, also one that plain python started. Ctrl-C gives the verdict.
+
+    PID is the job's process, or its wrapper or launcher.
+    """
     from cpulaunch.watch.watcher import watch_process
 
     if not pid.strip().isdecimal() or len(pid) > 18:

@@ -8,6 +8,8 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+ACTIVE_DEMAND = 0.2  # the share of its time that a working thread wants a CPU
+
 
 def ratio(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
@@ -176,7 +178,7 @@ class RankView:
 
     @property
     def active_threads(self) -> list[ThreadView]:
-        return [thread for thread in self.threads if thread.demand >= 0.2]
+        return [thread for thread in self.threads if thread.demand >= ACTIVE_DEMAND]
 
     @property
     def reach(self) -> frozenset[int]:

@@ -112,7 +112,7 @@ def _rank(job: WatchedJob, view: RankView, lately: Frame, columns: int, spark_ro
     lines = [_row(f"rank {view.rank}", where), _row("  threads", _threads(job, view))]
     if view.workers:
         on = cpulist.render(worker.cpu for worker in view.workers)
-        states = f" {summary.worker_states(view.workers)} · on {on}"
+        states = f" {summary.worker_states(worker.state for worker in view.workers)} · on {on}"
         lines.append(_row("  workers", _worker_marks(view), states))
     if view.loop and view.loop.recent:
         lines.append(_row("  steps", _step_figures(view, lately)))

@@ -10,10 +10,10 @@ from cpulaunch import cpulist
 from cpulaunch.formatting import clock, counted, percent, printable, size, time_span
 from cpulaunch.watch.diagnose import MIN_SECONDS, MIN_STEPS, Verdict
 from cpulaunch.watch.diagnose.evidence import Finding
-from cpulaunch.watch.frames import Frame, Tally, WorkerView, ratio
+from cpulaunch.watch.frames import Frame, Tally, ratio
 from cpulaunch.watch.history import START_SECONDS, History
 
-WORKER_STATES = {"busy": "busy", "idle": "idle", "disk": "waiting for disk"}
+_WORKER_STATES = {"busy": "busy", "idle": "idle", "disk": "waiting for disk"}
 _WIDTH = 100
 
 
@@ -24,9 +24,9 @@ def step_split(use: Tally) -> str:
     return f"{time_span(step)} a step = {time_span(step - wait)} compute + {time_span(wait)} waiting for data"
 
 
-def worker_states(workers: Iterable[WorkerView]) -> str:
-    counts = Counter(worker.state for worker in workers)
-    return ", ".join(f"{counts[state]} {label}" for state, label in WORKER_STATES.items() if counts[state])
+def worker_states(states: Iterable[str]) -> str:
+    counts = Counter(states)
+    return ", ".join(f"{counts[state]} {label}" for state, label in _WORKER_STATES.items() if counts[state])
 
 
 def figures(history: History, frame: Frame) -> list[str]:
@@ -43,7 +43,7 @@ def figures(history: History, frame: Frame) -> list[str]:
 def log_line(history: History, frame: Frame, verdict: Verdict) -> str:
     views = history.views.values()
     parts = [f"watch {clock(history.seconds)}", *figures(history, frame)]
-    if workers := worker_states(worker for view in views for worker in view.workers):
+    if workers := worker_states(worker.state for view in views for worker in view.workers):
         parts.append(f"workers {workers}")
     parts.append(f"memory {size(sum(view.rss_bytes for view in views))}")
     if placed := sum(sum(view.bytes_by_node.values()) for view in views):

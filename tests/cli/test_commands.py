@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from cpulaunch import __version__
 from cpulaunch.cli import COMMANDS
+from cpulaunch.settings import OPTIONS
 from tests.machines import sysroot
 from tests.running import CPULAUNCH, CPUS, needs_two_cpus
 
@@ -63,6 +65,23 @@ def test_version_help_and_completion(launch):
         "COMP_CWORD": "2",
     }
     assert launch(env=completing).out.split() == ["--allocator"]
+
+
+def test_help_leads_with_examples_and_lists_every_flag_once(launch):
+    text = launch("--help", env={"COLUMNS": "80"}).succeeds().out
+    assert text.index("Examples:") < text.index("Main options:") < text.index("Commands:") < text.index("--numactl")
+    assert text.partition("Main options:")[2].partition("\n\n")[0].count("\n  -") == 10
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
+    assert all(listed.count(option.flag) == 1 for option in OPTIONS.values())
+    assert re.search(r"^  --fast {3,}[A-Z]", text, re.MULTILINE)  # a switch shows no value
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_commands_help_has_its_arguments_and_its_own_flags_first(launch):
+    text = launch("batch", "--help").succeeds().out
+    assert text.startswith("Usage: cpulaunch batch [OPTIONS] SCRIPT [ARGS]...")
+    assert text.index("\n  --submit  ") < text.index("\n  --threads N  ")
+    assert text.count("\n  --walltime") == 1
 
 
 @pytest.mark.parametrize(
