@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import time
 
-from .imports import after_import
+from . import without_gpu
+from .patching import patch
 from .safety import guarded, is_main
+from .torch_internals import NEW_PROCESS_GROUP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,25 +49,23 @@ class _Gloo:
         self.take_turns = take_turns
         self.threads: set[str] = set()
 
-    def wrap(self, c10d: Any) -> None:
+    def wrap(self, inner: Any) -> Any:
         """gloo's socket thread polls a lock that the sending thread holds. If it wakes on the sender's CPU, it
         preempts the sender and spins out its time slice. Threads that inherit SCHED_BATCH do not preempt."""
-        original = c10d._new_process_group_helper
 
-        @functools.wraps(original)
         def new_group(*args: Any, **kwargs: Any) -> Any:
             before = _threads()
             switched = self.take_turns and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
             try:
-                return original(*args, **kwargs)
+                return inner(*args, **kwargs)
             finally:
                 if switched:
                     _switch_policy(os.SCHED_BATCH, os.SCHED_OTHER)
                 self.threads |= _threads() - before
 
-        c10d._new_process_group_helper = new_group
+        return new_group
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """A gloo thread lets go of a collective's tensors after it has woken the script. That takes the GIL, and
         once Python is shutting down, asking for it aborts the process."""
         for _ in range(_PAUSES if self.threads else 0):
@@ -80,5 +79,6 @@ def install(config: dict[str, Any]) -> None:
         # Between nodes, a thread that waits for its turn would leave the network idle.
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
         gloo = _Gloo(config["single_thread"] and one_node)
-        after_import("torch.distributed.distributed_c10d", gloo.wrap)
-        atexit.register(guarded(gloo.settle))  # first in, so it runs after the script's own
+        patch("gloo", NEW_PROCESS_GROUP, gloo.wrap)
+        atexit.register(guarded(gloo.wait_until_idle))  # first in, so it runs after the script's own
+        without_gpu.install()

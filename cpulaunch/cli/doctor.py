@@ -38,8 +38,8 @@ def _print_table(checks: list[Check]) -> None:
     for _ in range(3):
         table.add_column(overflow="fold")
     for check in checks:
-        words = Text.assemble(check.summary, (f"\n-> {check.fix}" if check.fix else "", "dim"))
-        table.add_row(Text(check.status, _STYLES[check.status]), Text(check.name, "bold"), words)
+        text = Text.assemble(check.summary, (f"\n-> {check.fix}" if check.fix else "", "dim"))
+        table.add_row(Text(check.status, _STYLES[check.status]), Text(check.name, "bold"), text)
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))

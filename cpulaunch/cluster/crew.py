@@ -9,7 +9,7 @@ import contextlib
 import os
 import sys
 
-from cpulaunch._hook.world import EXIT_SOLO
+from cpulaunch._hook.rank_checks import EXIT_SOLO
 from cpulaunch.cluster.link import Inbox, Link, start_helper
 from cpulaunch.cluster.messages import RanksEnded, RanksFailed
 from cpulaunch.errors import UserError

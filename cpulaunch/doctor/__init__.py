@@ -16,7 +16,7 @@ SCHEMA = 1
 
 def examine(job: Job) -> list[Check]:
     on_linux = job.situation.machine.system == "linux"
-    load = checks.measure_load() if on_linux else {}  # first, while we add none
+    load = checks.measure_load(job.situation.machine) if on_linux else {}  # first, while we add none
     with ThreadPoolExecutor() as pool:
         processor = pool.submit(checks.processor, job.situation)
         runtime = pool.submit(read_runtime, Root(), job.python, job.environ, LIBRARIES)

@@ -7,7 +7,6 @@ import glob
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,12 +14,10 @@ from cpulaunch import cpulist
 from cpulaunch.formatting import counted, percent, size
 from cpulaunch.launch.job import Job
 from cpulaunch.libraries import install_hint, openmp_family
-from cpulaunch.model import Note, Runtime, Situation
+from cpulaunch.model import Machine, Note, Runtime, Situation
 from cpulaunch.planner.openmp import NAMES
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, THREAD_VARIABLES, users_threads
 from cpulaunch.probe.root import Root
-from cpulaunch.watch import procfs
-from cpulaunch.watch.frames import ratio
 
 OK = "ok"
 INFO = "info"  # optional, or not knowable here
@@ -232,15 +229,11 @@ def open_files() -> Check:
     return Check("open files", WARN, f"limit {soft}; each tensor from a DataLoader worker holds one", fix)
 
 
-def measure_load() -> dict[int, float]:
-    before = procfs.cpu_times()
-    time.sleep(_LOAD_SECONDS)
-    after = procfs.cpu_times()
-    return {
-        cpu: ratio(after[cpu].busy - then.busy, after[cpu].total - then.total)
-        for cpu, then in before.items()
-        if cpu in after
-    }
+def measure_load(machine: Machine) -> dict[int, float]:
+    import psutil
+
+    # psutil lists the online CPUs in order, without their ids.
+    return {cpu: load / 100 for cpu, load in zip(sorted(machine.cpus), psutil.cpu_percent(_LOAD_SECONDS, percpu=True))}
 
 
 def other_load(situation: Situation, load: dict[int, float]) -> Check:

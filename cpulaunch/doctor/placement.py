@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from cpulaunch.model import Share
 from cpulaunch.settings import OPTIONS, Placement, to_flags
 
 _SCRIPT = Path(__file__).with_name("readback.py")
+_THREADPOOLCTL = str(getattr(find_spec("threadpoolctl"), "origin", ""))  # importing it would set a KMP_ variable
 _TIMEOUT = 180  # a first import of torch from a network file system takes minutes
 _PLACING = {field.name for field in dataclasses.fields(Placement)} | {
     *("ddp", "instances", "cores_per_rank", "only_rank", "whole_node", "scheduler", "env")
@@ -41,7 +43,7 @@ def launch(job: Job) -> list[dict[str, Any]]:
     try:
         with tempfile.TemporaryDirectory(prefix="cpulaunch-doctor-") as folder:
             done = subprocess.run(
-                [sys.executable, "-m", "cpulaunch", "run", *flags, str(_SCRIPT), folder],
+                [sys.executable, "-m", "cpulaunch", "run", *flags, str(_SCRIPT), folder, _THREADPOOLCTL],
                 env=environ,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -72,7 +74,7 @@ def placement(rank: int, share: Share, seen: Mapping[str, Any]) -> Check:
     if not seen["masks"]:
         return Check("placement", OK, f"rank {rank}: {threads}; this system has no masks to read")
     if _without_pinned_thread(share, seen):
-        text = f"rank {rank}: {threads} on {cpulist.render(share.cpus)}, unpinned while other programs crowd them"
+        text = f"rank {rank}: {threads} on {cpulist.render(share.cpus)}, unpinned while other programs use those CPUs"
         return Check("placement", INFO, text)
     where = (
         f"pinned to {cpulist.render(share.compute_cpus)}" if share.pinned else f"free on {cpulist.render(share.cpus)}"
@@ -99,7 +101,7 @@ def _faults(share: Share, seen: Mapping[str, Any]) -> list[str]:
         return faults
     if outside := set().union(*masks) - set(share.cpus):
         faults.append(f"threads may run on {cpulist.render(outside)}, outside {cpulist.render(share.cpus)}")
-    if (bare := _without_pinned_thread(share, seen)) and not seen["gave_way"]:
+    if (bare := _without_pinned_thread(share, seen)) and not seen["unpinned"]:
         faults.append(f"no thread is pinned to {cpulist.render(bare)}")
     worker = set(seen.get("worker_mask", share.loader_cpus))
     if not worker <= set(share.loader_cpus):

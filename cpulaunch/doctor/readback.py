@@ -1,12 +1,15 @@
 """The script that doctor launches: it computes, starts a DataLoader worker, and records where all ran.
 
-It runs under the user's Python, which need not have cpulaunch. Usage: readback.py FOLDER
+It runs under the user's Python, which need have neither cpulaunch nor threadpoolctl:
+
+    readback.py FOLDER PATH_OF_THREADPOOLCTL
 """
 
 from __future__ import annotations
 
 import json
 import os
+import runpy
 import sys
 from typing import Any
 
@@ -40,10 +43,9 @@ def queued_seconds() -> float:
 
 
 def libraries() -> list[str]:
-    if not os.path.exists("/proc/self/maps"):
-        return []
-    with open("/proc/self/maps", errors="replace") as maps:
-        return sorted({line[line.index("/") :].strip() for line in maps if "/" in line and "omp" in line})
+    """The loaded OpenMP runtimes."""
+    pools = runpy.run_path(sys.argv[2])["threadpool_info"]()
+    return [pool["filepath"] for pool in pools if pool["user_api"] == "openmp"]
 
 
 def observe() -> dict[str, Any]:
@@ -62,7 +64,7 @@ def observe() -> dict[str, Any]:
         },
         "threads": torch.get_num_threads(),
         "masks": thread_masks(),
-        "gave_way": "_cpulaunch_hook.crowding" in sys.modules and queued_seconds() > 0.03,
+        "unpinned": "_cpulaunch_hook.crowding" in sys.modules and queued_seconds() > 0.03,
         "libraries": libraries(),
     }
     try:

@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 
-from cpulaunch._hook.world import EXIT_SOLO
+from cpulaunch._hook.rank_checks import EXIT_SOLO
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.child import Child

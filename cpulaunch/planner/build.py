@@ -71,7 +71,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
                 hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
         if mode == "ddp":
-            hooks["world"] = {"solo": settings.allow_solo_ranks}
+            hooks["rank_checks"] = {"solo": settings.allow_solo_ranks}
         binds = memory.policy != "default" or set(share.cpus) != situation.grant.cpus
         numactl = situation.runtime.numactl if settings.numactl and binds else None
         prefix = numactl_prefix(numactl, share, memory) if numactl else ()

@@ -6,7 +6,7 @@ import os
 from array import array
 from pathlib import Path
 
-from cpulaunch._hook.telemetry import layout
+from cpulaunch._hook.telemetry import counters as layout
 from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import LoopView, Tally
 
@@ -39,6 +39,7 @@ class Reading:
             prefetch=int(self["prefetch"]),
             iterable=bool(self["iterable"]),
             persistent=bool(self["persistent"]),
+            shard_seconds=tuple(self._numbers[layout.SHARDS_START :][: int(self["shards"])]),
         )
 
 

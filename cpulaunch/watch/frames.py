@@ -50,6 +50,10 @@ class Tally:
     fetch_cpu_seconds: float = 0
     fetch_blocked_seconds: float = 0
     long_fetches: float = 0
+    split_passes: float = 0
+    whole_calls: float = 0
+    split_seconds: float = 0  # of the slowest shard in each pass
+    shard_idle_seconds: float = 0  # that the mean shard waited for it
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -65,6 +69,10 @@ class Tally:
     @property
     def wait_share(self) -> float:
         return ratio(self.wait_seconds, self.step_seconds)
+
+    @property
+    def shard_idle_share(self) -> float:
+        return ratio(self.shard_idle_seconds, self.split_seconds)
 
 
 @dataclass
@@ -160,6 +168,7 @@ class LoopView:
     prefetch: int
     iterable: bool
     persistent: bool
+    shard_seconds: tuple[float, ...] = ()  # each one's recent time for a pass, under --split
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,15 @@ from cpulaunch.model import Machine, Share
 from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.hardware import read_hardware
 from cpulaunch.probe.root import Root
+from cpulaunch.process import tree
 from cpulaunch.watch import procfs
 from cpulaunch.watch.frames import RankView
+
+_MAX_COMMAND = 300
+_DDP_CODE = re.compile(
+    r"^[^#\n]*(init_process_group|DistributedDataParallel|Accelerator\(|TrainingArguments|strategy\s*=\s*.ddp)",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class WatchedJob:
     cpu_quota: float | None = None
     cpu_stat_path: str | None = None  # of the cgroup that holds the quota
     granted_cpus: int | None = None  # what the scheduler allows on this node, where the mask does not say
+    flags: tuple[str, ...] = ()  # that it was launched with, like --threads=4
+    has_ddp_code: bool = False
 
     @property
     def from_outside(self) -> bool:
@@ -72,9 +81,6 @@ class WatchedJob:
         return sum(cpu not in share.cpus for cpu in places)
 
 
-_MAX_COMMAND = 300
-
-
 def launched_job(job: Job) -> WatchedJob:
     situation = job.situation
     shares = {rank.local_rank: rank.share for rank in job.plan.ranks}
@@ -89,15 +95,24 @@ def launched_job(job: Job) -> WatchedJob:
         quota,
         stat_path,
         min(limits, default=None),
+        tuple(job.settings.flags()),
+        _has_ddp_code(job.target.words if job.target else (), os.curdir),
     )
 
 
 def running_job(pid: int) -> WatchedJob:
     machine, _ = read_hardware(Root(), recorded=False)
-    program, *args = procfs.command(pid)
+    program, *args = tree.command(pid)
     command = shlex.join([os.path.basename(program), *args])
     quota, stat_path = _quota(pid)
-    return WatchedJob(command[:_MAX_COMMAND], machine, {}, _allocator(procfs.environ(pid)), quota, stat_path)
+    allocator, ddp = _allocator(procfs.environ(pid)), _has_ddp_code(args, f"/proc/{pid}/cwd")
+    return WatchedJob(command[:_MAX_COMMAND], machine, {}, allocator, quota, stat_path, has_ddp_code=ddp)
+
+
+def _has_ddp_code(words: Iterable[str], folder: str) -> bool:
+    """Whether the script of this command shows any. What it imports is not searched, so in doubt it has none."""
+    script = next((os.path.join(folder, word) for word in words if word.endswith(".py")), "")
+    return os.path.isfile(script) and bool(_DDP_CODE.search(procfs.read(script)))
 
 
 def _quota(pid: int | str) -> tuple[float | None, str | None]:

@@ -15,7 +15,7 @@ from cpulaunch.formatting import clock, counted, percent, printable, size
 from cpulaunch.model import Core
 from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose import Verdict
-from cpulaunch.watch.frames import Frame, RankView, Tally, total
+from cpulaunch.watch.frames import Frame, RankView, Tally, ratio, total
 from cpulaunch.watch.history import History
 from cpulaunch.watch.job import WatchedJob
 
@@ -114,6 +114,10 @@ def _rank(job: WatchedJob, view: RankView, lately: Frame, columns: int, spark_ro
         on = cpulist.render(worker.cpu for worker in view.workers)
         states = f" {summary.worker_states(worker.state for worker in view.workers)} · on {on}"
         lines.append(_row("  workers", _worker_marks(view), states))
+    if shards := summary.shard_balance(lately.ranks.get(view.rank, Tally())):
+        times = view.loop.shard_seconds if view.loop else ()
+        bars = "".join(_BLOCKS[max(1, round(ratio(seconds, max(times)) * 8))] for seconds in times)
+        lines.append(_row("  shards", (bars, _COMPUTE), " " * bool(bars) + shards))
     if view.loop and view.loop.recent:
         lines.append(_row("  steps", _step_figures(view, lately)))
         lines += [_row("", row) for row in sparkline(view.loop.recent[_LABEL + 1 - columns :], spark_rows)]
@@ -200,7 +204,7 @@ def _findings(history: History, verdict: Verdict) -> list[Text]:
         _row(
             "" if index else "verdict",
             (summary.titled(finding, history), _WAITING),
-            " → ",
+            " → " if finding.flags else "",
             (finding.flags, "bold"),
         )
         for index, finding in enumerate(verdict.findings)

@@ -98,34 +98,10 @@ def _thread(pid: int, tid: int) -> Thread | None:
     )
 
 
-def family(pid: int) -> list[int]:
-    """The process and its descendants, parents first."""
-    if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-        return _family_by_scan(pid)
-    found = [pid]
-    for parent in found:
-        for tid in _thread_ids(parent):
-            found += [int(child) for child in read(f"/proc/{parent}/task/{tid}/children").split()]
-    return list(dict.fromkeys(found))
-
-
-def _family_by_scan(pid: int) -> list[int]:
-    import psutil
-
-    try:
-        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    except psutil.Error:
-        return []
-
-
 def environ(pid: int) -> dict[str, str]:
     """The variables that the process started with; none for another user's process."""
     pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0") if entry)
     return {name: value for name, _, value in pairs}
-
-
-def command(pid: int) -> list[str]:
-    return read(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
 
 
 def disk_read_bytes(pid: int) -> int:

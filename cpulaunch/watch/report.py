@@ -75,6 +75,7 @@ def _rank(job: WatchedJob, view: RankView) -> Json:
         ],
         "rss_bytes": view.rss_bytes,
         "remote_bytes": job.remote_bytes(view),
+        "shard_seconds": [round(seconds, 6) for seconds in loop.shard_seconds] if loop else [],
         "last_steps": [[round(seconds, 6), round(wait, 6)] for seconds, wait in loop.recent] if loop else [],
     }
 

@@ -8,7 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cpulaunch._hook.telemetry.layout import local_rank
+from cpulaunch._hook.telemetry.counters import local_rank
+from cpulaunch.process import tree
 from cpulaunch.watch import procfs
 from cpulaunch.watch.counters import CounterFolder, Reading
 from cpulaunch.watch.frames import Frame, RankView, Sample, Tally, ThreadView, WorkerView, ratio
@@ -125,7 +126,7 @@ class Sampler:
     def _read_processes(self, readings: dict[int, Reading]) -> list[_Process]:
         processes = []
         disk_bytes = {}
-        for pid in procfs.family(self._pid):
+        for pid in tree.job_processes(self._pid):
             threads = procfs.threads(pid)
             if not threads:
                 continue

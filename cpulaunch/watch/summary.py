@@ -29,12 +29,20 @@ def worker_states(states: Iterable[str]) -> str:
     return ", ".join(f"{counts[state]} {label}" for state, label in _WORKER_STATES.items() if counts[state])
 
 
+def shard_balance(use: Tally) -> str:
+    whole = f"{counted(int(use.whole_calls), 'call')} ran unsplit" * bool(use.whole_calls)
+    waiting = f"shards wait {percent(use.shard_idle_share)} of their time for the slowest" * bool(use.split_passes)
+    return ", ".join(filter(None, (waiting, whole)))
+
+
 def figures(history: History, frame: Frame) -> list[str]:
     use = frame.all_ranks
     cpus = history.job.all_cpus((history.working_views or history.views).values())
     parts = [f"{ratio(use.run, frame.seconds):.1f} of {counted(len(cpus), 'CPU')} in use"]
     if use.steps:
         parts.append(step_split(use))
+    if shards := shard_balance(use):
+        parts.append(shards)
     if frame.throttled_periods:
         parts.append(f"throttled in {percent(frame.throttled_share)} of periods")
     return parts
@@ -48,7 +56,7 @@ def log_line(history: History, frame: Frame, verdict: Verdict) -> str:
     parts.append(f"memory {size(sum(view.rss_bytes for view in views))}")
     if placed := sum(sum(view.bytes_by_node.values()) for view in views):
         parts[-1] += f", {percent(sum(map(history.job.remote_bytes, views)) / placed)} remote"
-    parts += [f"{finding.code}: try {finding.flags}" for finding in verdict.findings]
+    parts += [finding.code + f": try {finding.flags}" * bool(finding.flags) for finding in verdict.findings]
     return " | ".join(parts)
 
 
@@ -67,10 +75,6 @@ def titled(finding: Finding, history: History) -> str:
     return f"{finding.title} (rank{'s' * (len(finding.ranks) > 1)} {cpulist.render(finding.ranks)})"
 
 
-def remedy(finding: Finding, history: History) -> str:
-    return f"cpulaunch {finding.flags} ..." if history.job.from_outside else finding.flags
-
-
 def verdict_text(history: History, verdict: Verdict) -> str:
     lines = [f"verdict after {time_span(history.seconds)}: {headline(history, verdict)}"]
     if verdict.steady.seconds:
@@ -80,7 +84,9 @@ def verdict_text(history: History, verdict: Verdict) -> str:
         for fact in finding.evidence:
             lines += _wrapped(fact, "    - ")
         lines += _wrapped(finding.advice, "    ")
-        lines.append(f"    try: {remedy(finding, history)}")
+        if finding.flags:
+            flags = f"cpulaunch {finding.flags} ..." if history.job.from_outside else finding.flags
+            lines.append(f"    try: {flags}")
     for note in verdict.notes:
         lines += _wrapped(note, "  note: ")
     return "\n".join(lines)

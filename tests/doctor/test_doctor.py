@@ -27,7 +27,7 @@ def test_a_real_examination_reads_placement_back_and_names_what_is_wrong(launch)
     results = {check["name"]: check for check in report["checks"]}
     assert (run.status, report["schema"], report["status"]) == (1, 1, "warn")
     assert results["torch"]["status"] in (OK, INFO)  # on AMD it advises a flag
-    assert results["placement"]["summary"].endswith(("as planned", "other programs crowd them"))
+    assert results["placement"]["summary"].endswith(("as planned", "other programs use those CPUs"))
     assert "OpenMP (lib" in results["openmp"]["summary"]
     assert results["variables"]["fix"] == "did you mean OMP_NUM_THREADS?"
     assert (results["open files"]["status"], results["open files"]["summary"][:9]) == (WARN, "limit 512")
@@ -61,7 +61,7 @@ def test_exit_status(status, statuses):
     ],
 )
 def test_placement_that_differs_from_the_plan_fails(change, fault):
-    seen = {"threads": 2, "masks": [[0, 1, 2, 3], [1]], "worker_mask": [2, 3], "gave_way": False, **change}
+    seen = {"threads": 2, "masks": [[0, 1, 2, 3], [1]], "worker_mask": [2, 3], "unpinned": False, **change}
     check = placement.placement(0, Share((0, 1, 2, 3), (0, 1), (2, 3), 2, True), seen)
     assert check.status == (FAIL if fault else OK)
     assert (fault or "as planned") in check.summary
@@ -84,8 +84,8 @@ def test_variables(environ, words):
     assert check.status == (OK if "none" in words else WARN)
 
 
-def test_threads_that_gave_way_to_other_programs_are_no_failure():
-    seen = {"threads": 2, "masks": [[0, 1], [0, 1]], "worker_mask": [0, 1], "gave_way": True}
+def test_threads_that_were_unpinned_for_other_programs_are_no_failure():
+    seen = {"threads": 2, "masks": [[0, 1], [0, 1]], "worker_mask": [0, 1], "unpinned": True}
     assert placement.placement(0, Share((0, 1), (0, 1), (0, 1), 2, True), seen).status == INFO
 
 

@@ -8,11 +8,14 @@ from cpulaunch.watch.job import WatchedJob
 from tests.machines import situation
 
 
-def history(hardware, use, workers=0, settings=None, outside=False, command="train.py", pages=None, **loop):
+def history(
+    hardware, use, workers=0, settings=None, outside=False, command="train.py", pages=None, ddp_code=True, **loop
+):
     """Ten seconds of a job. `use` is one second of a rank, or a function from its rank to that."""
     plan = make_plan(situation(hardware), settings or Settings())
     shares = {rank.local_rank: rank.share for rank in plan.ranks}
-    seen = History(WatchedJob(command, hardware, {} if outside else shares))
+    flags = tuple(settings.flags()) if settings else ()
+    seen = History(WatchedJob(command, hardware, {} if outside else shares, flags=flags, has_ddp_code=ddp_code))
     tallies = {rank: use(rank) if callable(use) else use for rank in shares}
     views = {
         rank: _view(rank, share, workers, pages or {}, None if outside else {"distributed": len(shares) > 1, **loop})

@@ -1,6 +1,8 @@
 """The advice on large machines, and from outside."""
 
 import os
+import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,10 @@ from cpulaunch.planner.build import make_plan
 from cpulaunch.settings import Settings
 from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose import judge
+from cpulaunch.watch.diagnose.evidence import flag_values
 from cpulaunch.watch.frames import Tally
 from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob
+from cpulaunch.watch.job import WatchedJob, _has_ddp_code
 from cpulaunch.watch.sampler import Sampler
 from tests.machines import machine, situation
 from tests.watch.histories import history, second
@@ -171,3 +174,59 @@ def test_real_pages_are_remote_for_cpus_said_to_be_on_another_node():
 def test_from_outside(workers, counts, expected):
     seen = history(SMALL, Tally(worker_seconds=workers, **counts), workers=workers, outside=True)
     assert list(found(seen)) == ([expected] if expected else [])
+
+
+def test_where_the_cpus_hold_fewer_workers_than_would_keep_up_only_the_advised_count_is_named():
+    seen = history(machine(1, 2, 1), second(2, waiting=0.5, batch_cpu=0.05, main_run=1, trainer_run=1.5))
+    assert found(seen) == {"starved-loader": "--workers 1 --loader-cores 1"}
+    assert "Give the loader 1 worker; more would take CPUs that the model needs" in text(seen)
+    assert "2 workers" not in text(seen)
+
+
+def test_advice_agrees_with_itself_and_changes_something():
+    chance, advised = random.Random(0), 0
+    for _ in range(150):
+        hardware = chance.choice([machine(1, 2, 1), SMALL, SMT, TWO_SOCKETS])
+        settings = Settings(ddp=chance.choice([None, 2]), fast=chance.random() < 0.5)
+        workers, ddp_code = chance.choice([0, 1, 2, 4, 12]), bool(settings.ddp) or chance.random() < 0.5
+        uses = [
+            second(
+                chance.choice([1, 1, 2, 8]),
+                workers,
+                waiting=chance.choice([0, 0.3, 0.7]),
+                batch_cpu=chance.choice([0.001, 0.05, 0.4]),
+                batch_blocked=chance.choice([0, 0, 0.3]),
+                worker_queued=chance.choice([0, workers]),
+            )
+            for _ in range(2)
+        ]
+        seen = history(hardware, uses.__getitem__, workers, settings, ddp_code=ddp_code)
+        flags = [pair for flags in found(seen).values() for pair in flag_values(flags).items()]
+        words = text(seen)
+        assert len(set(flags)) == len(dict(flags)), words
+        for count in re.findall(r"(\d+) workers? would keep up|loader (\d+) worker|--workers (\d+)", words):
+            assert "".join(count) == dict(flags)["--workers"], words
+            advised += 1
+        assert f"--workers {workers}" not in found(seen).values(), words
+        assert "--watch" not in words
+        assert ddp_code or "--ddp" not in words
+        assert not (settings.fast and "--fast" in words)
+    assert advised > 50
+
+
+def test_ranks_are_advised_only_to_a_script_with_ddp_code(tmp_path):
+    use = second(1.1)
+    assert found(history(SMALL, use)) == {"serial-phase": "--ddp 4"}
+    assert found(history(SMALL, use, ddp_code=False)) == {"serial-phase": "--fast"}
+    (tmp_path / "plain.py").write_text("import torch  # no init_process_group here")
+    (tmp_path / "ranks.py").write_text("import torch\ntorch.distributed.init_process_group()")
+    shown = [_has_ddp_code(["python", name, "ranks.py"], str(tmp_path)) for name in ("plain.py", "ranks.py", "no.py")]
+    assert shown == [False, True, False]
+
+
+def test_a_slow_shard_is_named():
+    use = second(16, split_passes=20, split_seconds=0.9, shard_idle_seconds=0.3)
+    words = text(history(TWO_SOCKETS, use, shard_seconds=(0.015, 0.045)))
+    assert "shards wait 33% of their time for the slowest" in words
+    assert "note: Shard 1 holds the others up" in words
+    assert "spans 2 sockets" not in words

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,8 @@ from rich.text import Text
 from cpulaunch.settings import Settings
 from cpulaunch.watch import panel
 from cpulaunch.watch.diagnose import judge
-from cpulaunch.watch.report import write_report
+from cpulaunch.watch.page import page
+from cpulaunch.watch.report import as_json, checked_report_path, write_report
 from tests.machines import machine
 from tests.running import CPULAUNCH, PRELUDE, wait_until
 from tests.watch.histories import history, second
@@ -51,6 +53,33 @@ def test_the_panel_of_two_sockets_shows_everything_at_80_by_24():
     assert "●● 2 busy" in text
     assert "100 ms a step = 40 ms compute + 60 ms waiting for data" in text
     assert "→ --workers 6" in text
+
+
+def test_the_panel_shows_the_balance_of_shards():
+    use = second(16, split_passes=20, whole_calls=1, split_seconds=0.8, shard_idle_seconds=0.2)
+    lines = screen(history(machine(2, 8, 1), use, shard_seconds=(0.02, 0.04)), 100, 24)
+    assert "  shards  ▄█ shards wait 25% of their time for the slowest, 5 calls ran unsplit" in lines
+
+
+@pytest.mark.parametrize("ending", [".json", ".html"])
+def test_a_report_of_format_1_still_opens_and_has_no_key_that_new_ones_lack(tmp_path, ending):
+    released = Path(__file__).with_name("format1") / f"report{ending}"
+    text = released.read_text()
+    old = json.loads(text if ending == ".json" else re.search(r'id="report">(.*?)</script>', text)[1])
+    assert f"<code>{old['findings'][0]['flags']}</code>" in page(old)
+
+    path = checked_report_path(shutil.copy(released, tmp_path))  # a new run may replace it
+    seen = history(machine(1, 2, 1), second(2, 2, waiting=0.6, batch_blocked=0.19), workers=2)
+    verdict = judge(seen, seen.timeline.frames)
+    write_report(path, seen, verdict, 0)
+    assert checked_report_path(str(path)) == path
+    assert keys(old) <= keys(json.loads(json.dumps(as_json(seen, verdict, 0))))
+
+
+def keys(value, above=""):
+    if isinstance(value, dict):
+        return {path for key, part in value.items() for path in (f"{above}.{key}", *keys(part, f"{above}.{key}"))}
+    return {path for part in value for path in keys(part, above)} if isinstance(value, list) else set()
 
 
 def test_the_sparkline_stacks_waiting_on_compute():

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.running import needs_two_cpus, wait_until
 
 JOB = """
@@ -23,11 +25,11 @@ if __name__ == "__main__":
 
     # Break the hook from within, and take its folder away.
     import shutil
-    from _cpulaunch_hook.telemetry import fetches, steps
+    from _cpulaunch_hook.telemetry import clocks
     report("looped")
     wait_for("counted")
     shutil.rmtree(json.loads(os.environ["CPULAUNCH_HOOK_TELEMETRY"])["folder"])
-    steps.StepClock._record = fetches.FetchClock.stop = None
+    clocks.StepClock._record = clocks.FetchClock.stop = None
     seen += [int(x) for x in DataLoader(range(3), num_workers=1)]
     optimizer.step()
     print(json.dumps([seen, torch.get_num_threads(), threads_in_worker]))
@@ -40,7 +42,7 @@ def test_steps_are_counted_threads_are_forced_and_a_broken_hook_is_harmless(laun
     run = launch(*flags, "--threads", 2, "--force-threads", "job.py", script=JOB)
     run.value("looped")
     lines = (tmp_path / ".err0").read_text().count("\n")
-    wait_until(lambda: (tmp_path / ".err0").read_text().count("\n") > lines + 1, "another look")
+    wait_until(lambda: (tmp_path / ".err0").read_text().count("\n") > lines + 1, "another sample")
     run.touch("counted")
 
     assert run.json() == [[0, 1, 2, 3, 4, 0, 1, 2], 2, 1]
@@ -49,3 +51,21 @@ def test_steps_are_counted_threads_are_forced_and_a_broken_hook_is_harmless(laun
     assert run.err.count("keeping 2 threads, where the script asks for 1") == 1
     assert run.err.count("count_batch failed and is switched off") == 1
     assert "Traceback" not in run.err
+
+
+def test_a_script_without_loader_or_optimizer_is_timed_by_its_backward_passes_and_shards_are_shown(launch, tmp_path):
+    script = """
+        import torch
+        from _cpulaunch_hook.telemetry import count_model_call
+        weight = torch.ones(1, requires_grad=True)
+        for _ in range(49):
+            weight.sum().backward()
+            count_model_call([0.01, 0.03])
+            time.sleep(0.02)
+    """
+    launch("--watch-interval", "50ms", "--report", "r.json", "job.py", script=script).succeeds()
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["steps"] == 40  # 8 passes might have led up to an optimizer step, and the next starts the clock
+    assert "shards wait 33% of their time for the slowest" in report["summary"]
+    fast, slow = report["ranks"][0]["shard_seconds"]
+    assert slow == pytest.approx(3 * fast, rel=0.01)

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cpulaunch._hook.telemetry import layout
-from cpulaunch._hook.telemetry.sheet import Sheet
+from cpulaunch._hook.telemetry import counters as layout
+from cpulaunch._hook.telemetry.counters import Counters
+from cpulaunch.process import tree
 from cpulaunch.watch import procfs
 from cpulaunch.watch.counters import CounterFolder
 from cpulaunch.watch.frames import Frame, Tally, Timeline, total
@@ -31,8 +32,7 @@ def test_numa_maps_counts_private_pages_in_their_own_size():
 
 def test_a_process_that_has_ended_reads_as_nothing():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        assert process.pid in procfs.family(os.getpid())
-        assert process.pid in procfs._family_by_scan(os.getpid())
+        assert process.pid in tree.job_processes(os.getpid())
         assert [thread.tid for thread in procfs.threads(process.pid)] == [process.pid]
         process.communicate(b"\n")
     assert (procfs.start_time(process.pid), procfs.threads(process.pid), procfs.environ(process.pid)) == (
@@ -54,15 +54,15 @@ def test_a_timeline_stays_bounded_and_loses_nothing():
 
 
 def test_counts_are_read_once_and_the_files_of_ended_processes_go(tmp_path):
-    folder, sheet = CounterFolder(tmp_path), Sheet(str(tmp_path))
-    sheet.add("steps", 3)
+    folder, counters = CounterFolder(tmp_path), Counters(str(tmp_path))
+    counters.add("steps", 3)
     (own,) = tmp_path.iterdir()
     (tmp_path / f"{2**30}-1").write_bytes(own.read_bytes())
     (tmp_path / f"{2**30}-2").write_bytes(b"half written")
     assert folder.collect()[0][0].steps == 6
-    sheet.add("steps", 2)
+    counters.add("steps", 2)
     gains, readings = folder.collect()
     assert (gains[0].steps, list(readings), list(tmp_path.iterdir())) == (2, [os.getpid()], [own])
     assert own.stat().st_size == layout.FILE_BYTES
-    sheet.set("version", layout.VERSION + 1)
+    counters.set("version", layout.VERSION + 1)
     assert folder.collect() == ({}, {})

@@ -33,8 +33,9 @@ def watched(launch, tmp_path):
         report = json.loads((tmp_path / "report.json").read_text())
         assert report["judged"], job.err
         for finding in report["findings"]:
-            assert f"try: {finding['flags']}\n" in job.err
-            assert parse([*finding["flags"].split(), "train.py"], {})[0].given
+            if finding["flags"]:
+                assert f"try: {finding['flags']}\n" in job.err
+                assert parse([*finding["flags"].split(), "train.py"], {})[0].given
         return report
 
     return run
@@ -56,8 +57,8 @@ def test_a_healthy_job_gets_no_diagnosis(watched):
 
 def test_starved_loader(watched):
     evidence, flags = only(watched("starved", *ONE_THREAD), "starved-loader")
-    assert "workers would keep up; there are 2" in evidence
-    assert flags == "--workers 2 --threads 1"  # two CPUs have no room for more
+    assert "to train on; the loader has 2 workers" in evidence
+    assert flags == ""  # two CPUs have no room for more, and it has one compute thread already
 
 
 def test_slow_storage(watched):

@@ -5,121 +5,119 @@ The job never waits for the watcher and never talks to it, so the watcher may be
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
-from ..events import on_batch, on_step
-from ..imports import after_import
+from .. import torch_internals as internals
+from ..patching import patch
 from ..safety import guarded
-from .fetches import FetchClock
-from .sheet import Sheet
-from .steps import StepClock
+from ..steps import on_backward, on_batch, on_step
+from .clocks import FetchClock, StepClock
+from .counters import Counters
 
 
 class _Process:
     """This process's counters, made on first use: most Pythons of a job never count anything."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self.forget()
+    def __init__(self) -> None:
+        self.folder = ""
 
     def forget(self) -> None:
         """A forked child must not write to its parent's file."""
-        self._sheet: Sheet | None = None
-        self._steps: StepClock | None = None
-        self._fetches: FetchClock | None = None
+        self.__dict__ = {"folder": self.folder}
 
-    @property
-    def sheet(self) -> Sheet:
-        self._sheet = self._sheet or Sheet(self._folder)
-        return self._sheet
+    @cached_property
+    def counters(self) -> Counters:
+        return Counters(self.folder)
 
-    @property
+    @cached_property
     def steps(self) -> StepClock:
-        self._steps = self._steps or StepClock(self.sheet)
-        return self._steps
+        return StepClock(self.counters)
 
-    @property
+    @cached_property
     def fetches(self) -> FetchClock:
-        self._fetches = self._fetches or FetchClock(self.sheet)
-        return self._fetches
+        return FetchClock(self.counters)
+
+
+_process = _Process()
 
 
 def install(config: dict[str, str]) -> None:
-    process = _Process(config["folder"])
-    os.register_at_fork(after_in_child=process.forget)
+    _process.folder = config["folder"]
+    os.register_at_fork(after_in_child=_process.forget)
 
     def count_step(optimizer: Any) -> None:
-        process.steps.optimizer_stepped()
+        _process.steps.optimizer_stepped()
 
     def count_batch(iterator: Any, batch: Any, waited: float) -> None:
-        process.steps.batch_arrived(iterator, waited)
+        _process.steps.batch_arrived(iterator, waited)
+
+    def count_backward(loss: Any) -> None:
+        _process.steps.backward_began()
 
     on_step(count_step)
     on_batch(count_batch)
-    after_import("torch", lambda torch: _note_thread_changes(torch, process))
-    after_import("torch.utils.data.dataloader", lambda module: _time_epoch_starts(module, process))
-    after_import("torch.utils.data._utils.fetch", lambda module: _time_fetches(module, process))
+    on_backward(count_backward)
+    patch("telemetry", "torch:set_num_threads", _noting_caller)
+    patch("telemetry", internals.NEW_ITERATOR, _timed_epoch_start)
+    for fetch in (internals.FETCH_BY_INDEX, internals.FETCH_FROM_ITERABLE):
+        patch("telemetry", fetch, _timed_fetch)
 
 
-def _note_thread_changes(torch: Any, process: _Process) -> None:
-    original = torch.set_num_threads
+@guarded
+def count_model_call(shard_seconds: Sequence[float]) -> None:
+    """For --split: each shard's time in one forward or backward pass, or none for a call that ran whole."""
+    if _process.folder:
+        _process.steps.model_called(shard_seconds)
 
-    @guarded
-    def note_caller(count: int, caller: Any) -> None:
-        if caller.f_code.co_name != "_worker_loop" and torch.get_num_threads() == count:
-            process.sheet.set("script_threads", count)
-            process.sheet.set("script_line", caller.f_lineno)
-            process.sheet.set_text(os.path.basename(caller.f_code.co_filename))
 
-    @functools.wraps(original)
+@guarded
+def _note_caller(count: int, caller: Any) -> None:
+    # torch's own call, in each DataLoader worker, is not the script's.
+    if (
+        not caller.f_globals.get("__name__", "").startswith("torch.")
+        and sys.modules["torch"].get_num_threads() == count
+    ):
+        _process.counters.set("script_threads", count)
+        _process.counters.set("script_line", caller.f_lineno)
+        _process.counters.set_text(os.path.basename(caller.f_code.co_filename))
+
+
+def _noting_caller(inner: Any) -> Callable[..., Any]:
     def set_num_threads(count: int) -> None:
-        original(count)
-        note_caller(count, sys._getframe(1))
+        inner(count)
+        _note_caller(count, sys._getframe(1))
 
-    torch.set_num_threads = set_num_threads
+    return set_num_threads
 
 
-def _time_epoch_starts(dataloader: Any, process: _Process) -> None:
+_count_epoch_start = guarded(lambda seconds: _process.steps.epoch_started(seconds), "timing epochs")
+_start_fetch = guarded(lambda: _process.fetches.start(), "timing fetches")
+_stop_fetch = guarded(lambda: _process.fetches.stop(), "timing fetches")
+
+
+def _timed_epoch_start(inner: Any) -> Callable[..., Any]:
     """Workers are forked or spawned before the first `next`, and the model waits for that too."""
-    original = dataloader.DataLoader._get_iterator
 
-    @guarded
-    def count_epoch_start(seconds: float) -> None:
-        process.steps.epoch_started(seconds)
-
-    @functools.wraps(original)
-    def _get_iterator(loader: Any) -> Any:
+    def new_iterator(loader: Any) -> Any:
         started = time.perf_counter()
-        iterator = original(loader)
-        count_epoch_start(time.perf_counter() - started)
+        iterator = inner(loader)
+        _count_epoch_start(time.perf_counter() - started)
         return iterator
 
-    dataloader.DataLoader._get_iterator = _get_iterator
+    return new_iterator
 
 
-def _time_fetches(module: Any, process: _Process) -> None:
-    @guarded
-    def start_fetch() -> None:
-        process.fetches.start()
+def _timed_fetch(inner: Any) -> Callable[..., Any]:
+    def fetch(*args: Any, **kwargs: Any) -> Any:
+        _start_fetch()
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            _stop_fetch()
 
-    @guarded
-    def stop_fetch() -> None:
-        process.fetches.stop()
-
-    def timed(original: Any) -> Any:
-        @functools.wraps(original)
-        def fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
-            start_fetch()
-            try:
-                return original(fetcher, *args, **kwargs)
-            finally:
-                stop_fetch()
-
-        return fetch
-
-    for fetcher in (module._MapDatasetFetcher, module._IterableDatasetFetcher):
-        fetcher.fetch = timed(fetcher.fetch)
+    return fetch

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cpulaunch.formatting import percent, time_span
 from cpulaunch.watch.diagnose import hardware, loader
-from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence
+from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence, flag_values
 from cpulaunch.watch.diagnose.ranks import straggler
 from cpulaunch.watch.frames import Frame, ratio, total
 from cpulaunch.watch.history import History
@@ -53,7 +53,22 @@ def judge(history: History, frames: list[Frame]) -> Verdict:
         for finding in () if waits else _findings(seen):
             first = by_code.get(finding.code, finding)
             by_code[finding.code] = first._replace(ranks=(*first.ranks, seen.view.rank))
-    return Verdict(True, whole, tuple(by_code.values()), _notes(history, whole, ranks))
+    return Verdict(True, whole, _in_agreement(list(by_code.values())), _notes(history, whole, ranks))
+
+
+def _in_agreement(findings: list[Finding]) -> tuple[Finding, ...]:
+    """No flag is advised with two values. The first finding's holds, but the loader's own rules count workers best."""
+    advised: dict[str, str] = {}
+    for finding in sorted(findings, key=lambda finding: finding.code == "straggler" and "--workers" in finding.flags):
+        advised = {**flag_values(finding.flags), **advised}
+    agreeing = []
+    for finding in findings:
+        values = flag_values(finding.flags)
+        if finding.code == "straggler":
+            agreeing.append(finding._replace(flags=" ".join(f"{flag} {advised[flag]}".strip() for flag in values)))
+        elif values.items() <= advised.items():
+            agreeing.append(finding)
+    return tuple(agreeing)
 
 
 def _findings(seen: RankEvidence) -> list[Finding]:
@@ -61,7 +76,7 @@ def _findings(seen: RankEvidence) -> list[Finding]:
     found = [cause, *(rule(seen) for rule in _INDEPENDENT)]
     if not (cause and "--workers" in cause.flags):
         found.append(loader.idle_workers(seen))
-    return [finding for finding in found if finding]
+    return [finding._replace(flags="") if seen.already_has(finding.flags) else finding for finding in found if finding]
 
 
 def _notes(history: History, whole: Frame, ranks: list[RankEvidence]) -> tuple[str, ...]:
@@ -77,10 +92,16 @@ def _notes(history: History, whole: Frame, ranks: list[RankEvidence]) -> tuple[s
         notes.append(f"{misplaced} of the threads and workers ran outside their rank's planned CPUs.")
     if history.steps and whole.start > max(60, whole.seconds):
         notes.append(f"Training began after {time_span(whole.start)}; the timeline of --report shows that phase.")
+    for seen in ranks:
+        if seen.use.shard_idle_share >= 0.25 and seen.view.loop and (times := seen.view.loop.shard_seconds):
+            notes.append(
+                f"Shard {times.index(max(times))}{f' of rank {seen.view.rank}' * (len(ranks) > 1)} holds the others "
+                "up. It has longer samples, or other programs use its cores."
+            )
     sockets = {core.socket for core in history.job.machine.cores_within(all_cpus)}
-    if len(ranks) == 1 and len(sockets) > 1 and ranks[0].threads > ranks[0].cores / len(sockets):
+    if len(ranks) == 1 < len(sockets) and not use.split_passes and ranks[0].threads > ranks[0].cores / len(sockets):
         notes.append(
             f"One process spans {len(sockets)} sockets, so each thread finds much of the memory remote. "
-            f"--ddp socket or --sockets {min(sockets)} is often faster."
+            f"{'--ddp socket or ' * ranks[0].can_run_ddp}--sockets {min(sockets)} is often faster."
         )
     return tuple(notes)

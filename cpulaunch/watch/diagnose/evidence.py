@@ -7,6 +7,7 @@ the time that a thread wanted a CPU, whether or not it got one.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,8 +23,13 @@ class Finding(NamedTuple):
     title: str
     evidence: tuple[str, ...]
     advice: str
-    flags: str
+    flags: str  # empty where no flag would help
     ranks: tuple[int, ...] = ()
+
+
+def flag_values(flags: str) -> dict[str, str]:
+    """From "--workers 4 --fast"; a switch has an empty value."""
+    return dict(re.findall(r"(--\S+)(?: (\w+))?", flags))
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,20 @@ class RankEvidence:
         """To make batches as fast as the model takes them, with a fifth to spare."""
         return max(1, math.ceil(1.2 * self.batch_seconds / self.model_seconds))
 
-    def split(self, workers: int) -> str:
+    @property
+    def can_run_ddp(self) -> bool:
+        return self.job.has_ddp_code or self.in_process_group
+
+    @property
+    def in_process_group(self) -> bool:
+        return self.view.loop.distributed if self.view.loop else self.view.environ.get("WORLD_SIZE", "1") != "1"
+
+    def already_has(self, flags: str) -> bool:
+        """Whether these flags would change nothing."""
+        present = {*self.job.flags, f"--workers={self.workers}", f"--threads={self.threads}"}
+        return all(f"{flag}={value}".rstrip("=") in present for flag, value in flag_values(flags).items())
+
+    def worker_flags(self, workers: int) -> str:
         """Flags that give this many busy workers CPUs on which no compute thread runs."""
         siblings = self.cpus - self.cores
         flags = [] if self.view.loop and self.view.loop.iterable else [f"--workers {workers}"]

@@ -37,7 +37,7 @@ def inherited_mask(seen: RankEvidence) -> Finding | None:
     advice = f"{_BINDING} Start the job without binding, and take any such call out of the script."
     return Finding(
         "inherited-mask",
-        "An inherited mask crowds the work onto one CPU",
+        "An inherited mask confines the work to one CPU",
         evidence,
         advice,
         "--affinity none",
@@ -91,7 +91,7 @@ def oversubscribed(seen: RankEvidence) -> Finding | None:
         return None
     workers = min(seen.fair_workers(), seen.workers)
     advice = f"Split the CPUs by need: {counted(workers, 'worker')}, and the rest for compute."
-    return Finding("oversubscribed", title, evidence, advice, seen.split(workers))
+    return Finding("oversubscribed", title, evidence, advice, seen.worker_flags(workers))
 
 
 def _computing_workers(seen: RankEvidence) -> bool:
@@ -138,9 +138,13 @@ def throttled(seen: RankEvidence) -> Finding | None:
     for_compute = quota / len(whole.ranks) - ratio(seen.worker_cpu_seconds, seen.seconds)
     threads = max(1, min(seen.threads, math.floor(for_compute + 0.05)))
     advice = "Run no more threads than the quota pays for, or raise the container's CPU limit."
+    flags = _threads_flag(seen, threads)
     if threads == seen.threads:
-        advice = "Fewer threads will not help: raise the container's CPU limit, and the thread count with it."
-    return Finding("throttled", "A CFS quota throttles the job", evidence, advice, _threads_flag(seen, threads))
+        advice, flags = (
+            "Fewer threads will not help: raise the container's CPU limit, and the thread count with it.",
+            "",
+        )
+    return Finding("throttled", "A CFS quota throttles the job", evidence, advice, flags)
 
 
 def idle_cores(seen: RankEvidence) -> Finding | None:
@@ -164,15 +168,19 @@ def idle_cores(seen: RankEvidence) -> Finding | None:
     if helpers > 0.25:
         return None
     serial = f"for each second of the main thread, each other core works {helpers:.2f} s"
+    if seen.can_run_ddp:
+        remedy = "Ranks run such code side by side (the global batch grows); or use"
+        flags = f"--ddp {len(seen.whole.ranks) * min(cores, 4)}"
+    elif seen.already_has("--fast"):
+        remedy, flags = "Use", ""
+    else:
+        remedy, flags = "--fast replaces some serial operators; or use", "--fast"
     advice = (
-        "The time goes to Python or to operations too small to share out. Ranks run such code side by side "
-        "(the script must support DDP, and the global batch grows); "
-        "or use a larger batch, or ask for fewer cores."
+        f"The time goes to Python or to operations too small to share out. {remedy} a larger batch, or fewer cores."
     )
-    if not seen.timed:
+    if seen.job.from_outside:
         advice += " torch.set_num_threads in the script looks the same from outside; --watch tells them apart."
-    ranks = len(seen.whole.ranks) * min(cores, 4)
-    return Finding("serial-phase", "Cores idle while one thread works", (busy, serial), advice, f"--ddp {ranks}")
+    return Finding("serial-phase", "Cores idle while one thread works", (busy, serial), advice, flags)
 
 
 def _few_threads(seen: RankEvidence, evidence: tuple[str, ...], cores: int) -> Finding:

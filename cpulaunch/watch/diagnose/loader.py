@@ -32,14 +32,8 @@ def starved(seen: RankEvidence) -> Finding | None:
     needed = seen.workers_needed
     if seen.data_wait_share < WAITING or needed <= seen.workers or not seen.use.fetches:
         return None
-    evidence = [
-        *_waiting(seen),
-        f"a batch takes {time_span(seen.batch_seconds)} to make and "
-        f"{time_span(seen.model_seconds)} to train on, "
-        f"so {counted(needed, 'worker')} would keep up; "
-        f"there {'is' if seen.workers == 1 else 'are'} {seen.workers}",
-    ]
-    return _more_workers(seen, evidence, needed)
+    times = f"a batch takes {time_span(seen.batch_seconds)} to make and {time_span(seen.model_seconds)} to train on"
+    return _more_workers(seen, [*_waiting(seen), times], needed)
 
 
 def _starved_from_outside(seen: RankEvidence) -> Finding | None:
@@ -50,31 +44,31 @@ def _starved_from_outside(seen: RankEvidence) -> Finding | None:
     if per_worker < 1.5 * seen.use.main_run:
         return None
     needed = math.ceil(1.2 * seen.use.worker_run / max(seen.use.main_run, per_worker / 16))
-    evidence = [
-        f"the workers are busy {percent(seen.worker_demand)} of the time, the model {percent(seen.main_demand)}",
-        f"about {needed} workers would keep up; there {'is' if seen.workers == 1 else 'are'} {seen.workers}",
-    ]
-    return _more_workers(seen, evidence, needed)
+    busy = f"the workers are busy {percent(seen.worker_demand)} of the time, the model {percent(seen.main_demand)}"
+    return _more_workers(seen, [busy], needed)
 
 
 def _more_workers(seen: RankEvidence, evidence: list[str], needed: int) -> Finding:
-    fitting = min(needed, seen.fair_workers())
-    if fitting > seen.workers:
-        advice, flags = "Give the loader more workers, on CPUs of their own.", seen.split(fitting)
-    elif seen.workers < seen.cpus:
-        advice, flags = "Give the loader one more worker, and measure.", seen.split(seen.workers + 1)
+    """The evidence, the advice and the flags name one count of workers: the one to use on these CPUs."""
+    workers = min(max(min(needed, seen.fair_workers()), seen.workers + 1), seen.cpus)
+    present = f"there {'is' if seen.workers == 1 else 'are'} {seen.workers}"
+    if workers == needed:
+        evidence[-1] += f", so {counted(needed, 'worker')} would keep up; {present}"
+        advice = "Give the loader more workers, on CPUs of their own."
     else:
+        evidence[-1] += f"; the loader has {counted(seen.workers, 'worker')}"
+        here = f"Give the loader {counted(workers, 'worker')}; more would take CPUs that the model needs."
+        if workers <= seen.workers:
+            here = f"The workers already fill the {counted(seen.cpus, 'CPU')}."
         advice = (
-            f"The workers already fill the {counted(seen.cpus, 'CPU')}. Make samples cheaper (decode and "
-            f"resize them once, beforehand), or ask for {needed + seen.threads} "
-            f"CPUs and use --workers {needed} there."
-            " Here, only keeping compute threads out of their way is left."
+            f"{here} To end the waiting, make samples cheaper (decode and resize them once, beforehand), "
+            f"or ask for {max(needed + seen.threads, seen.cpus + 1)} CPUs."
         )
-        flags = seen.split(seen.cpus)
-    if _iterable(seen):
-        advice = f"{_ITERABLE} {max(fitting, seen.workers + 1)} in the script, if it shards its samples by worker."
-        flags = seen.split(max(fitting, 1))
-    return Finding("starved-loader", "The loader starves the model", tuple(evidence), advice, flags)
+    if _iterable(seen) and workers > seen.workers:
+        advice = f"{_ITERABLE} {workers} in the script, if it shards its samples by worker."
+    return Finding(
+        "starved-loader", "The loader starves the model", tuple(evidence), advice, seen.worker_flags(workers)
+    )
 
 
 def slow_storage(seen: RankEvidence) -> Finding | None:

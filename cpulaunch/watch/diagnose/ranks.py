@@ -10,12 +10,6 @@ from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence
 from cpulaunch.watch.frames import ratio
 
 
-def _in_one_world(seen: RankEvidence) -> bool:
-    if seen.view.loop:
-        return seen.view.loop.distributed
-    return seen.view.environ.get("WORLD_SIZE", "1") != "1"
-
-
 def _data_seconds(seen: RankEvidence) -> float:
     """Waiting for data, less the part that the main thread spent making batches itself."""
     return seen.use.wait_seconds if seen.workers else seen.use.fetch_blocked_seconds
@@ -39,7 +33,7 @@ def _own_seconds(seen: RankEvidence) -> float:
 
 
 def straggler(ranks: list[RankEvidence]) -> Finding | None:
-    ranks = [seen for seen in ranks if _in_one_world(seen)]
+    ranks = [seen for seen in ranks if seen.in_process_group]
     if len(ranks) < 2:
         return None
     slow = max(ranks, key=_own_seconds)

@@ -1,0 +1,175 @@
+"""Times the training loop and the making of its batches, into this process's counters."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..steps import progress
+from ..torch_internals import LoaderState
+from .counters import MAX_SHARDS, RING_START, RING_STEPS, SHARDS_START, SLOT, STALL_SECONDS, Counters
+
+_STEPS, _STEP_SECONDS, _WAIT_SECONDS = (SLOT[n] for n in ("steps", "step_seconds", "wait_seconds"))
+# More optimizer steps than this on one batch mean that no DataLoader feeds the loop.
+_OPTIMIZERS_PER_BATCH = 8
+_SLOW_SECONDS = 0.002
+_GAUGE_SECONDS = 0.25
+_SHARD_MEMORY = 16  # passes
+
+
+class StepClock:
+    """A step is one batch of a DataLoader; without one, an optimizer step; without that, a backward pass."""
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._last_step = 0.0
+        self._next_gauges = 0.0
+        self._optimizer_steps_since_batch = _OPTIMIZERS_PER_BATCH
+        self._training_thread: int | None = None
+        self._batches_by_workers: dict[int, int] = {}
+        self._main_workers = -1
+        self._since_slow = 0
+        self._epoch_start_seconds = 0.0
+
+    def optimizer_stepped(self) -> None:
+        self._training_thread = threading.get_ident()
+        self._optimizer_steps_since_batch += 1
+        if self._optimizer_steps_since_batch > _OPTIMIZERS_PER_BATCH:
+            self._record(0.0)
+
+    def backward_began(self) -> None:
+        if progress.backwards > _OPTIMIZERS_PER_BATCH and not (progress.steps or progress.batches):
+            self._record(0.0)
+
+    def model_called(self, shard_seconds: Sequence[float]) -> None:
+        counters = self._counters
+        counters.add("split_passes" if shard_seconds else "whole_calls")
+        if shard_seconds:
+            counters.add("split_seconds", max(shard_seconds))
+            counters.add("shard_idle_seconds", max(shard_seconds) - sum(shard_seconds) / len(shard_seconds))
+            counters.set("shards", min(len(shard_seconds), MAX_SHARDS))
+            for place, seconds in enumerate(shard_seconds[:MAX_SHARDS], SHARDS_START):
+                counters.numbers[place] += (seconds - counters.numbers[place]) / _SHARD_MEMORY
+
+    def epoch_started(self, seconds: float) -> None:
+        self._epoch_start_seconds = seconds
+
+    def batch_arrived(self, iterator: Any, waited: float) -> None:
+        # A thread that loads ahead waits so that the model need not.
+        if self._training_thread not in (None, threading.get_ident()):
+            return
+        self._optimizer_steps_since_batch = 0
+        loader = LoaderState(iterator)
+        workers = loader.workers
+        self._describe_loader(loader)
+        if loader.batches_given == 1:
+            self._record_epoch_start(waited + self._epoch_start_seconds, workers)
+            return
+        seconds = self._record(waited)
+        self._since_slow += 1
+        if waited > _SLOW_SECONDS and waited > seconds / 2:
+            self._counters.add("slow_batches")
+            self._counters.add("slow_in_rhythm", self._since_slow == workers)
+            self._since_slow = 0
+            if waited >= STALL_SECONDS:
+                self._counters.add("stalls")
+                self._counters.add("stall_seconds", waited)
+
+    def _record_epoch_start(self, waited: float, workers: int) -> None:
+        self._epoch_start_seconds = 0.0
+        self._since_slow = 0
+        seconds = self._record(waited)
+        if seconds and workers:
+            self._counters.add("epochs")
+            self._counters.add("epoch_wait_seconds", min(waited, seconds))
+
+    def _describe_loader(self, loader: LoaderState) -> None:
+        """Publish the settings of the loader that gave most batches: training's, not validation's."""
+        counts, workers = self._batches_by_workers, loader.workers
+        counts[workers] = counts.get(workers, 0) + 1
+        if counts[workers] > counts.get(self._main_workers, 0):
+            self._main_workers = workers
+            self._counters.set("workers", workers)
+            self._counters.set("prefetch", loader.prefetch)
+            self._counters.set("iterable", loader.iterable)
+            self._counters.set("persistent", loader.persistent)
+
+    def _record(self, waited: float) -> float:
+        """Close a step and return its length. The first one only starts the clock."""
+        now = progress.time
+        last, self._last_step = self._last_step, now
+        if now >= self._next_gauges:
+            self._next_gauges = now + _GAUGE_SECONDS
+            self._publish_gauges()
+        if not last:
+            return 0.0
+        seconds = now - last
+        waited = min(waited, seconds)
+        numbers = self._counters.numbers
+        place = RING_START + 2 * (int(numbers[_STEPS]) % RING_STEPS)
+        numbers[place] = seconds
+        numbers[place + 1] = waited
+        numbers[_STEP_SECONDS] += seconds
+        numbers[_WAIT_SECONDS] += waited
+        numbers[_STEPS] += 1
+        return seconds
+
+    def _publish_gauges(self) -> None:
+        torch = sys.modules["torch"]
+        self._counters.set("threads", torch.get_num_threads())
+        self._counters.set("distributed", torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+# Reading the queueing time takes system calls, so quick fetches are only sampled.
+_QUICK_SECONDS = 0.002
+_QUICK_STRIDE = 16
+
+
+def _queued_seconds() -> float:
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+
+
+class FetchClock:
+    """Splits a fetch into CPU time and time blocked on I/O. Queueing for a CPU, behind other programs, is neither."""
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        worker = sys.modules["torch.utils.data"].get_worker_info()
+        if worker is not None:
+            counters.set("worker_id", worker.id)
+        # A worker's helper threads work for the fetch; the trainer's other threads do not.
+        self._cpu_clock = time.thread_time if worker is None else time.process_time
+        self._quick_run = 0
+        self._started = 0.0
+        self._cpu = 0.0
+        self._queued: float | None = None
+
+    def start(self) -> None:
+        sampled = self._quick_run < _QUICK_STRIDE or self._quick_run % _QUICK_STRIDE == 0
+        self._queued = _queued_seconds() if sampled else None
+        self._cpu = self._cpu_clock()
+        self._counters.set("fetching", 1)
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        seconds = time.perf_counter() - self._started
+        cpu = self._cpu_clock() - self._cpu
+        if self._queued is not None:
+            blocked = max(0.0, seconds - cpu - (_queued_seconds() - self._queued))
+        else:
+            # No queue for a CPU is as long as a stall.
+            blocked = seconds - cpu if seconds - cpu >= STALL_SECONDS else 0.0
+        self._quick_run = self._quick_run + 1 if seconds < _QUICK_SECONDS else 0
+        counters = self._counters
+        counters.set("fetching", 0)
+        counters.add("fetch_cpu_seconds", cpu)
+        counters.add("fetch_blocked_seconds", blocked)
+        counters.add("long_fetches", blocked >= STALL_SECONDS)
+        counters.add("fetches")
