@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import weakref
 
-from .imports import after_import
 from .notices import notices
+from .patching import patch
 from .safety import guarded
+from .torch_internals import end_persistent_workers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,46 +20,41 @@ _PLAIN_VALUES = (bool, int, float, str, type(None))
 
 def install(config: dict[str, Any]) -> None:
     notices.quiet = config["quiet"]
-    after_import("torch.utils.data.dataloader", lambda module: _Overrides(module, config).patch())
+    overrides, target = _Overrides(config), "torch.utils.data.dataloader:DataLoader."
+    patch("loader", target + "__init__", overrides.after_creation)
+    if config["workers"] is not None:
+        # More workers than CPUs is right for samples that wait on I/O, and the user chose the count.
+        patch("loader", target + "check_worker_number_rationality", lambda warn: lambda loader: None)
+    if config["persistent"]:
+        patch("loader", target + "__iter__", overrides.before_epoch)
 
 
 class _Overrides:
-    def __init__(self, module: Any, config: dict[str, Any]) -> None:
-        self._module = module
+    def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         # The loaders that we made persistent, and how their dataset was when their workers started.
         self._kept: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
-    def patch(self) -> None:
-        loader_class = self._module.DataLoader
-        create, iterate = loader_class.__init__, loader_class.__iter__
-        check_count = loader_class.check_worker_number_rationality
-        apply, retire_stale_workers = guarded(self._apply), guarded(self._retire_stale_workers)
+    def after_creation(self, create: Any) -> Any:
+        apply = guarded(self._apply, "the DataLoader override")
 
-        # Lightning reads this signature to build a loader again.
-        @functools.wraps(create)
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            create(self, *args, **kwargs)
-            apply(self)
+        def __init__(loader: Any, /, *args: Any, **kwargs: Any) -> None:
+            create(loader, *args, **kwargs)
+            apply(loader)
 
-        @functools.wraps(iterate)
-        def __iter__(self: Any) -> Any:
-            retire_stale_workers(self)
-            return iterate(self)
+        return __init__
 
-        @functools.wraps(check_count)
-        def check_worker_number_rationality(loader: Any) -> None:
-            # More workers than CPUs is right for samples that wait on I/O, and the user chose the count.
-            if self._config["workers"] is None:
-                check_count(loader)
+    def before_epoch(self, iterate: Any) -> Any:
+        end_stale_workers = guarded(self._end_stale_workers, "--persistent-workers")
 
-        loader_class.__init__ = __init__
-        loader_class.check_worker_number_rationality = check_worker_number_rationality
-        if self._config["persistent"]:
-            loader_class.__iter__ = __iter__
+        def __iter__(loader: Any) -> Any:
+            end_stale_workers(loader)
+            return iterate(loader)
+
+        return __iter__
 
     def _apply(self, loader: Any) -> None:
-        iterable = isinstance(loader.dataset, self._module.IterableDataset)
+        iterable = isinstance(loader.dataset, sys.modules["torch.utils.data.dataset"].IterableDataset)
         workers = self._worker_count(loader, iterable)
         if workers != loader.num_workers:
             _set_workers(loader, workers)
@@ -98,16 +93,12 @@ class _Overrides:
             return 1
         return wanted
 
-    def _retire_stale_workers(self, loader: Any) -> None:
+    def _end_stale_workers(self, loader: Any) -> None:
         """The script expects new workers each epoch: they see changes to the dataset and share nothing."""
-        if loader not in self._kept:
-            return
-        iterator, now = loader._iterator, _fingerprint(loader.dataset)
-        if iterator is not None:
-            unfinished = getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0)
-            if unfinished or now != self._kept[loader]:
-                loader._iterator = None
-        self._kept[loader] = now
+        if loader in self._kept:
+            now = _fingerprint(loader.dataset)
+            end_persistent_workers(loader, if_unfinished=now == self._kept[loader])
+            self._kept[loader] = now
 
 
 def _set_workers(loader: Any, workers: int) -> None:

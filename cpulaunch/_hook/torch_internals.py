@@ -83,6 +83,76 @@ DEFAULT_STORE = "torch.distributed.distributed_c10d:_get_default_store"
 
 # Accelerations
 
+EXTENSION = "torch:_C"
+WITHOUT_OVERRIDES = "torch:_C.DisableTorchFunction"
+WITHOUT_SUBCLASSES = "torch:_C.DisableTorchFunctionSubclass"
+DISPATCH_MODES = "torch:_C._len_torch_dispatch_stack"
+INCREMENT_VERSION = "torch.autograd.graph:increment_version"
+NEW_CONVOLUTION = "torch.nn.modules.conv:_ConvNd.__init__"
+LOADED_CONVOLUTION = "torch.nn.modules.conv:_ConvNd.__setstate__"
+COMPILER_ERROR = "torch._dynamo.exc:TorchDynamoException"
+
+
+def version(tensor: Any) -> int | None:
+    """Rises with each write in place. Tensors made under inference_mode have none."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def mark_written(tensors: list[Any]) -> None:
+    """Raise the versions, after a write that torch has not counted."""
+    increment = resolve(INCREMENT_VERSION)
+    try:
+        increment(tensors)
+    except TypeError:  # torch 2.4 takes one at a time
+        for tensor in tensors:
+            increment(tensor)
+
+
+def buffers_of(module: Any) -> Any:
+    return module._buffers
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks)
+
+
+def is_compiled(module: Any) -> bool:
+    return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
+
+
+def compiled_frames_test(torch: Any) -> Any:
+    """A function that is true anywhere inside a compiled function, also between its graphs."""
+    return getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+
+
+def make_compiled_backward_safe() -> None:
+    from torch._functorch import config
+
+    # The first would forbid retain_graph=True. The second brings a failure forward to where we can retry.
+    for name, value in ("donated_buffer", False), ("force_non_lazy_backward_lowering", True):
+        if hasattr(config, name):
+            setattr(config, name, value)
+
+
+def restore_step_hooks(optimizer: Any, previous: Any) -> None:
+    """For a `step` set on the optimizer itself, which bypasses the step hooks and the scheduler's wrapper."""
+    update = optimizer.profile_hook_step(optimizer.step.__func__)
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
+        return update(self, *args, **kwargs)
+
+    if hasattr(previous, "_wrapped_by_lr_sched"):
+        vars(step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = step.__get__(optimizer)
+
+
+def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> None:
+    """The loader's next loop starts new ones. With `if_unfinished`, only if the last loop was left early."""
+    iterator = loader._iterator
+    if not if_unfinished or getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0):
+        loader._iterator = None
+
 
 # Kernels
 

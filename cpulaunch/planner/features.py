@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from cpulaunch.errors import UserError
 from cpulaunch.model import Machine, Note, Share, Situation
 from cpulaunch.settings import Settings
 
 IPEX_TORCH = "2.8"
+OLDEST_TORCH = "2.4"  # for the accelerations but these:
+ON_ANY_TORCH = {"flush_denormals", "fast_mkl"}
 # Each worker holds its own batches and, in time, its own copy of the dataset's Python objects.
 MAX_AUTO_WORKERS = 16
 
@@ -61,9 +65,17 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
             f"is torch {version}; use --fast, or install torch=={IPEX_TORCH}.* and "
             f"intel-extension-for-pytorch=={IPEX_TORCH}.*"
         )
+    if version and _release(version) < _release(OLDEST_TORCH) and set(names) - ON_ANY_TORCH:
+        left_out = ", ".join(name for name in names if name not in ON_ANY_TORCH).replace("_", "-")
+        notes.append(Note("old-torch", f"off, as torch {version} is older than {OLDEST_TORCH}: {left_out}", True))
+        names = [name for name in names if name in ON_ANY_TORCH]
     if names:
         notes.append(Note("accelerations", "accelerations: " + ", ".join(names).replace("_", "-")))
     return names
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def _loader(settings: Settings, share: Share, notes: list[Note]) -> dict[str, object]:

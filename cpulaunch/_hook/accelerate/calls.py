@@ -4,71 +4,91 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from ..imports import after_import
+from .. import torch_internals as internals
+from ..patching import patch
 from . import layout
 from .model import Model, Shared
 
 
 class _Thread(threading.local):
     inside = False
-    converting = False
 
 
 def install(use: list[str]) -> None:
-    if use == ["channels_last"]:
-        layout.on_first_convolution(_Calls(use).patch)
-    else:
-        _Calls(use).patch()
+    calls = _Calls("channels_last" in use, [name for name in use if name != "channels_last"])
+    if "channels_last" in use:
+        layout.install()
+    if use != ["channels_last"]:
+        return calls.start()
+
+    # A job without convolutions then runs no code of ours.
+    def starting(inner: Any) -> Any:
+        def create(module: Any, /, *args: Any, **kwargs: Any) -> None:
+            inner(module, *args, **kwargs)
+            if isinstance(module, layout.CONVOLUTIONS):
+                calls.start()
+
+        return create
+
+    patch("accelerate", internals.NEW_CONVOLUTION, starting)
+    patch("accelerate", internals.LOADED_CONVOLUTION, starting)
 
 
 class _Calls:
-    def __init__(self, use: list[str]) -> None:
-        self._use = use
-        self._models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+    def __init__(self, channels_last: bool, whole_call: list[str]) -> None:
+        self._channels_last = channels_last
+        self._shared = Shared(whole_call) if whole_call else None
+        self._models: dict[int, Model] = {}  # by id, since a module need not have a hash
         self._thread = _Thread()
-        self._plain = torch.nn.Module.__call__
+        self._started = False
 
-    def patch(self) -> None:
-        self._plain = plain = torch.nn.Module.__call__
-        self._shared = Shared(self._use, plain, self._thread)
-        thread, outermost = self._thread, self._outermost
-        is_compiling = torch.compiler.is_compiling
-        dynamo_is_active = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            patch("accelerate", "torch.nn.modules.module:Module.__call__", self._wrap)
+
+    def _wrap(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        thread, outermost, layouts = self._thread, self._outermost, layout.thread
+        is_compiling, in_compiled_frame = torch.compiler.is_compiling, internals.compiled_frames_test(torch)
 
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or dynamo_is_active():
+            if is_compiling() or in_compiled_frame():
                 return plain(module, *args, **kwargs)
             if not thread.inside:
-                return outermost(module, args, kwargs)
-            if thread.converting and args and isinstance(module, layout.CONVOLUTIONS):
-                return plain(module, layout.to_channels_last(args[0]), *args[1:], **kwargs)
+                return outermost(plain, module, args, kwargs)
+            if layouts.converting:
+                return layout.call_layer(plain, module, args, kwargs)
             return plain(module, *args, **kwargs)
 
-        torch.nn.Module.__call__ = __call__
-        # All modules share this code, so compiled on its own it would use up torch's limit of variants.
-        after_import("torch._dynamo.eval_frame", lambda frames: frames.skip_code(__call__.__code__))
+        return __call__
 
-    def _outermost(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _outermost(self, plain: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _only_wraps(module):
-            return self._plain(module, *args, **kwargs)
-        model = self._models.get(module)
-        self._thread.inside = True
+            return plain(module, *args, **kwargs)
+        self._thread.inside, layout.thread.converting = True, self._channels_last
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # A convolution on its own would only convert there and back.
+            result = layout.call_layer(plain, module, args, kwargs, convert=False)
+            layout.restore_all(result)
+            return result
+
         try:
-            if model is not None:
-                return model.call(module, args, kwargs)
-            if torch._C._current_graph_task_id() != -1:
-                # Activation checkpointing runs a part of a model again, and must get what it got before.
-                self._thread.converting = self._shared.channels_last
-                return module(*args, **kwargs)
-            model = self._models[module] = Model(self._shared)
-            return model.call(module, args, kwargs)
+            # In a backward pass, activation checkpointing runs a part of a model again, and must get what it got.
+            if self._shared is None or internals.resolve(internals.CURRENT_BACKWARD)() != -1:
+                return call(module, *args, **kwargs)
+            if id(module) not in self._models:
+                self._models[id(module)] = Model(self._shared)
+                weakref.finalize(module, self._models.pop, id(module))
+            return self._models[id(module)].call(call, module, *args, **kwargs)
         finally:
-            self._thread.inside = self._thread.converting = False
+            self._thread.inside = layout.thread.converting = False
 
 
 def _only_wraps(module: Any) -> bool:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
-from ..events import on_step
 from ..imports import after_import, before_import
 from ..notices import notices
+from ..steps import on_step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ every checkpoint, never learns of it.
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -16,6 +15,8 @@ from typing import Any
 import torch
 
 from ..notices import notices
+from ..patching import patch
+from ..torch_internals import mark_written
 
 _PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 _kind = attrgetter("dtype", "is_cpu")
@@ -28,14 +29,17 @@ _SHAPED_LISTS = {"adam": 5, "adamw": 5, "sgd": 3, "adagrad": 3}
 
 def install() -> None:
     for name, shaped in _SHAPED_LISTS.items():
-        module = sys.modules[f"torch.optim.{name}"]
-        setattr(module, name, _fusing(getattr(module, name), shaped))
+        patch("accelerate", f"torch.optim.{name}:{name}", partial(_fusing, shaped=shaped))
 
 
 def _fusing(update: Callable[..., None], shaped: int) -> Callable[..., None]:
     is_compiling = torch.compiler.is_compiling
 
-    @functools.wraps(update)
+    def run_fused(lists: Any, options: dict[str, Any]) -> None:
+        update(*lists, **{**options, "fused": True, "foreach": False})
+        # torch's kernels leave this out. Autograd's check of saved tensors relies on it, and so do caches of weights.
+        mark_written(list(chain(lists[0], *lists[2:shaped])))
+
     def fused_where_it_fits(*lists: Any, **options: Any) -> None:
         if is_compiling() or len(lists) < shaped or not _may_fuse(options):
             return update(*lists, **options)
@@ -43,16 +47,14 @@ def _fusing(update: Callable[..., None], shaped: int) -> Callable[..., None]:
         # SGD creates its momentum buffers in its first step, and returns them through the list.
         if not columns or type(None) in map(type, columns[-1]):
             return update(*lists, **options)
-        fused = {**options, "fused": True, "foreach": False}
         if not options.get("has_sparse_grad") and _all_ordinary(columns):
-            return update(*lists, **fused)
+            return run_fused(lists, options)
         fits = [_fits(*row) for row in zip(*columns)]
-        if all(fits):
-            return update(*lists, **fused)
-        notices.tell("--fused-optimizer: sparse, complex, 16-bit or strided parameters keep the plain update")
-        update(*_select(lists, fits, False), **options)
-        fused.update({name: False for name in ("has_sparse_grad", "has_complex") if name in options})
-        return update(*_select(lists, fits, True), **fused)
+        if not all(fits):
+            notices.tell("--fused-optimizer: sparse, complex, 16-bit or strided parameters keep the plain update")
+            update(*_select(lists, fits, False), **options)
+            options.update({name: False for name in ("has_sparse_grad", "has_complex") if name in options})
+        return run_fused(_select(lists, fits, True), options)
 
     return fused_where_it_fits
 

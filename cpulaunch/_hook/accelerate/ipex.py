@@ -6,10 +6,8 @@ weights, which breaks DDP, weight averaging and `torch.save(model)`.
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
-import types
 import weakref
 from importlib import import_module, metadata
 from typing import Any
@@ -17,6 +15,8 @@ from typing import Any
 import torch
 
 from ..notices import notices
+from ..patching import patch
+from ..torch_internals import restore_step_hooks
 
 PACKAGE = "intel_extension_for_pytorch"
 
@@ -28,15 +28,15 @@ class Ipex:
         self._obstacle = _obstacle()
         if self._obstacle:
             notices.tell(f"--ipex is off: {self._obstacle}")
-            return
-        create = torch.optim.Optimizer.__init__
+        else:
+            patch("accelerate", "torch.optim.optimizer:Optimizer.__init__", self._recording)
 
-        @functools.wraps(create)
+    def _recording(self, create: Any) -> Any:
         def __init__(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
             create(optimizer, *args, **kwargs)
             self._waiting.add(optimizer)
 
-        torch.optim.Optimizer.__init__ = __init__
+        return __init__
 
     def optimize(self, model: Any) -> bool:
         """False if it is worth asking again: the model is not being trained yet."""
@@ -66,7 +66,7 @@ class Ipex:
             fuse_update_step=_update_suits(optimizer),
         )
         if vars(optimizer).get("step") is not before.get("step"):
-            _restore_step_hooks(optimizer, before.get("step"))
+            restore_step_hooks(optimizer, before.get("step"))
 
 
 def _obstacle() -> str | None:
@@ -107,16 +107,3 @@ def _update_suits(optimizer: Any) -> bool:
     if any(group.get("momentum") == 0 for group in groups):
         return False
     return all(tensor.dtype is torch.float32 and tensor.is_contiguous() for tensor in _parameters(optimizer))
-
-
-def _restore_step_hooks(optimizer: Any, previous: Any) -> None:
-    """ipex's step bypasses torch's step hooks, and the wrapper by which a scheduler sees steps."""
-    update = torch.optim.Optimizer.profile_hook_step(optimizer.step.__func__)
-
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._opt_called = True
-        return update(self, *args, **kwargs)
-
-    if hasattr(previous, "_wrapped_by_lr_sched"):
-        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    optimizer.step = types.MethodType(step, optimizer)

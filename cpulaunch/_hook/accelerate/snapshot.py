@@ -1,21 +1,17 @@
-"""What a forward pass can change, so that a failed one can be undone before it runs again."""
+"""What a forward pass can change, so that one that --bf16 or --compile made fail can be undone and run again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..torch_internals import buffers_of, version
+
 # Every call copies the buffers up to this size, such as batch norm's statistics.
 SMALL_ELEMENTS = 1 << 16
-# Misfits show in the first call as a rule, so that one copies parameters and inputs too, up to this much.
+# Such failures come in the first call as a rule, so that one copies parameters and inputs too, up to this.
 FIRST_CALL_BYTES = 256 << 20
-
-
-def version(tensor: Any) -> int | None:
-    """Rises with each write in place. Tensors made under inference_mode have none."""
-    return None if tensor.is_inference() else int(tensor._version)
 
 
 class Snapshot:
@@ -28,7 +24,7 @@ class Snapshot:
         self._budget = FIRST_CALL_BYTES if first_call else 0
         modules = list(model.modules())
         for module in modules:
-            attributes, buffers = vars(module), module._buffers
+            attributes, buffers = vars(module), buffers_of(module)
             self._containers.append((attributes, attributes.copy()))
             if buffers:
                 self._buffers.append((buffers, dict(buffers.items())))
@@ -77,9 +73,9 @@ class Snapshot:
                 tensor.data = data
         return True
 
-    def change_new_buffers(self, change: Callable[[Any], Any]) -> None:
-        """An activation stored as a buffer would take our layout or precision to checkpoints."""
+    def widen_new_buffers(self) -> None:
+        """An activation stored as a buffer would take bf16 to checkpoints."""
         for buffers, before in self._buffers:
             for name, buffer in buffers.items():
-                if buffer is not None and buffer is not before.get(name):
-                    buffers[name] = change(buffer)
+                if buffer is not None and buffer is not before.get(name) and buffer.dtype is torch.bfloat16:
+                    buffers[name] = buffer.float()

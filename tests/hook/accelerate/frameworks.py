@@ -15,11 +15,14 @@ seen = {}
 
 
 def observe(name, convolution):
-    def record(_, __, out):
-        seen[name]["channels_last"] = not out.is_contiguous()
+    def forward(x, convolve=convolution.forward):
+        out = convolve(x)
+        with torch._C.DisableTorchFunctionSubclass():
+            seen[name]["channels_last"] = not out.is_contiguous()
+        return out
 
     seen[name] = {"fused": False}
-    convolution.register_forward_hook(record)
+    convolution.forward = forward
     kernel = torch._fused_adamw_
     torch._fused_adamw_ = lambda *args, **kwargs: seen[current].update(fused=True) or kernel(*args, **kwargs)
 

@@ -7,9 +7,11 @@ an acceleration that one of them switches off is still on for the next.
 """
 
 import copy
+import dataclasses
 import io
 import os
 import pickle
+import random
 import sys
 import traceback
 import warnings
@@ -28,8 +30,17 @@ def scenario(function):
     return function
 
 
-def is_channels_last(tensor):
-    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+class Probe(nn.Module):
+    """Records how its input really lies in memory, which a script cannot find out."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunctionSubclass():
+            self.seen.append((not x.is_contiguous() and x.stride(1) == 1, str(x.dtype)))
+        return x
 
 
 class Net(nn.Module):
@@ -54,12 +65,6 @@ class Net(nn.Module):
         return self.head(x.view(x.size(0), -1))
 
 
-def watch(layer):
-    seen = []
-    layer.register_forward_hook(lambda _, __, out: seen.append((is_channels_last(out), str(out.dtype))))
-    return seen
-
-
 def train(model, optimizer=None, steps=3, batch=lambda: torch.randn(4, 3, 6, 6)):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     losses = []
@@ -79,8 +84,8 @@ def train(model, optimizer=None, steps=3, batch=lambda: torch.randn(4, 3, 6, 6))
 
 
 def train_watched(model, **options):
-    seen = watch(model.features[3])
-    return {"same": train(model, **options), "inside": seen[-1]}
+    model.features.append(Probe())
+    return {"same": train(model, **options), "inside": model.features[-1].seen[-1]}
 
 
 def operators(function):
@@ -130,7 +135,7 @@ def write_through_a_view_in_inference():
 
 
 @scenario
-def misfit_after_batch_norm():
+def view_in_torchscript():
     @torch.jit.script
     def flat(x):
         return x.view(x.size(0), -1)
@@ -139,7 +144,7 @@ def misfit_after_batch_norm():
 
 
 @scenario
-def misfit_in_a_later_step():
+def layout_checked_in_a_later_step():
     def kernel(net, x):
         assert net.calls < 3 or x.is_contiguous(), "the kernel needs contiguous input"
         return x
@@ -148,7 +153,7 @@ def misfit_in_a_later_step():
 
 
 @scenario
-def misfit_after_changing_the_input():
+def layout_checked_after_changing_the_input():
     class Normalising(Net):
         def forward(self, x):
             self.head.bias.data.add_(1)
@@ -169,6 +174,160 @@ def error_of_the_script():
     except RuntimeError as error:
         message = [str(error), error.__context__]
     return {**train_watched(model), "error": message}
+
+
+@scenario
+def one_off_error():
+    queue = [None, ValueError("corrupt sample"), RuntimeError("view size is not compatible"), None, None]
+
+    def take(net, x):
+        if error := queue.pop(0):
+            raise error
+        return x
+
+    model, errors = Net(take), []
+    for _ in range(4):
+        try:
+            model(torch.randn(4, 3, 6, 6))
+        except Exception as error:
+            errors.append(str(error))
+    return {"same": [errors, len(queue), model.calls]}
+
+
+@scenario
+def unhashable_module():
+    @dataclasses.dataclass
+    class PowerLoss(nn.Module):
+        power: float = 2.0
+
+        def __post_init__(self):
+            super().__init__()
+
+        def forward(self, y):
+            return y.pow(self.power).mean()
+
+    return {"same": PowerLoss()(Net()(torch.randn(4, 3, 6, 6))).detach()}
+
+
+@scenario
+def kept_by_hooks_and_attributes():
+    from safetensors.torch import load, save
+
+    def keep(net, x):
+        net.kept = x * 2
+        return x
+
+    model, kept, gradients = Net(keep), [], []
+    model.features[1].register_forward_hook(lambda _, given, made: kept.extend([given[0], made]))
+    model.features[2].register_full_backward_hook(lambda _, into, out: gradients.extend([*into, *out]))
+    train(model)
+    types = [type(tensor) is torch.Tensor for tensor in kept]
+    file = io.BytesIO()
+    torch.save(model.kept, file)
+    file.seek(0)
+    return {"same": [types, load(save({"all": torch.cat(kept).detach()})), torch.load(file), gradients]}
+
+
+@scenario
+def assumes_the_usual_layout():
+    class Raw(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch._C.DisableTorchFunctionSubclass():  # as a C extension would
+                return x.as_strided(x.shape, (144, 36, 6, 1)).clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def assume(net, x):
+        x = Raw.apply(x) + x.relu().as_strided(x.shape, (144, 36, 6, 1))
+        x.reshape(4, -1)[:, :50] = 0
+        return F.dropout(x)
+
+    return train_watched(Net(assume))
+
+
+@scenario
+def gradients_by_hand():
+    model, x = Net(), torch.randn(4, 3, 6, 6, requires_grad=True)
+    gradients = torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()], create_graph=True)
+    torch.cat([gradient.view(-1) for gradient in gradients]).square().mean().backward()
+    return {"same": [gradients, model.features[0].weight.grad]}
+
+
+@scenario
+def compiled_function_inside():
+    return {"same": train(Net(torch.compile(lambda net, x: x.view(4, -1).sin(), backend="eager")))}
+
+
+class RandomNet(nn.Module):
+    """Convolutions with random operators between them, in two or three dimensions."""
+
+    def __init__(self, choose, dimensions):
+        super().__init__()
+        convolution, transposed, norm, pool = (
+            getattr(nn, f"{name}{dimensions}d") for name in ("Conv", "ConvTranspose", "BatchNorm", "MaxPool")
+        )
+        axes = tuple(range(2, 2 + dimensions))
+        self.layers = nn.ModuleList([convolution(4, 4, 3, padding=1), transposed(4, 4, 1), norm(4), nn.GroupNorm(2, 4)])
+        self.layers.extend([convolution(4, 4, 3, padding=1, padding_mode="reflect"), pool(3, 1, 1), nn.SiLU()])
+        self.narrow, self.wide, self.probe = convolution(4, 1, 1), convolution(8, 4, 1), Probe()
+        steps = [
+            *(lambda x, old, layer=layer: layer(x) for layer in self.layers),
+            lambda x, old: F.relu(x + old, inplace=True),
+            lambda x, old: (old * 2).add_(x),
+            lambda x, old: x * self.narrow(old).sigmoid(),
+            lambda x, old: 1 - x * x.mean(axes, keepdim=True).tanh(),
+            lambda x, old: self.wide(torch.cat([old, x], 1)),
+            lambda x, old: self.layers[0](torch.cat([x, old], 1).chunk(2, 1)[1]),
+            lambda x, old: F.interpolate(F.interpolate(x, scale_factor=2), scale_factor=0.5),
+            lambda x, old: x.transpose(2, 3) + old,
+            lambda x, old: x.movedim(1, -1).contiguous().movedim(-1, 1),
+            lambda x, old: F.dropout(x, 0.5, training=False).flatten(1).view(x.shape),
+            lambda x, old: self.layers[0](x[0])[None] + x,
+        ]
+        self.steps = choose(steps, k=6)
+
+    def forward(self, x):
+        old, x = x, self.probe(self.layers[0](x))
+        for step in self.steps:
+            old, x = x, step(x, old)
+        return x, old
+
+
+@scenario
+def random_models():
+    results, rearranged = [], []
+    for seed in range(80):
+        dimensions = 2 + seed % 2
+        model = RandomNet(random.Random(seed).choices, dimensions)
+        x = torch.randn(2, 4, *[3] * dimensions, requires_grad=True)
+        outputs = model(x)
+        sum((out * torch.randn(out.shape)).mean() for out in outputs).backward()
+        gradients = [x.grad, *(parameter.grad for parameter in model.parameters())]
+        results.append([outputs, [type(out).__name__ for out in outputs], gradients])
+        rearranged.append(model.probe.seen[0][0])
+    return {"same": results, "rearranged": rearranged}
+
+
+@scenario
+def versions_after_a_step():
+    results = []
+    for kind in torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad:
+        model = Net()
+        optimizer = kind(model.parameters(), 0.01)
+        train(model, optimizer)
+        written = [*model.parameters(), *(tensor for state in optimizer.state.values() for tensor in state.values())]
+        loss = model.features(torch.randn(4, 3, 6, 6)).sum()
+        before = [tensor._version for tensor in written]
+        optimizer.step()
+        results.append([tensor._version > old for tensor, old in zip(written, before) if tensor.dim()])
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            results.append("modified by an inplace operation" in str(error))
+    return {"same": results}
 
 
 @scenario

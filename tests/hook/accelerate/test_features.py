@@ -51,6 +51,12 @@ def test_mkl_is_only_told_on_amd(model, isa, settings, used, codes):
     assert [note.code for note in notes] == codes
 
 
+def test_an_old_torch_is_not_promised_what_it_cannot_run():
+    features, (warning, banner) = plan(torch="2.3.1+cpu", fast=True, compile=True)
+    assert (features["accelerate"]["use"], banner.text) == (["flush_denormals"], "accelerations: flush-denormals")
+    assert warning.warning and "channels-last" in warning.text and "compile" in warning.text
+
+
 def test_bf16_needs_the_instructions():
     features, [note] = plan(isa=["avx2"], bf16=True)
     assert (features, note.code, note.warning) == ({}, "no-bf16", True)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cpulaunch._hook.accelerate.elf import library_returning_one
+from cpulaunch._hook.accelerate.mkl import library_returning_one
 from cpulaunch.launch.hooks import hook_variables
 from cpulaunch.planner.features import holds_mkl_back
 from cpulaunch.probe.root import Root
@@ -17,6 +17,7 @@ HOOK = hook_variables({"accelerate": {"use": ["fast_mkl"], "quiet": False}}, {})
 
 MULTIPLIES = """
 import torch
+torch.ones(1, requires_grad=True).backward()
 a, b = torch.randn(300, 500), torch.randn(500, 200)
 print(((a @ b).double() - torch.from_numpy(a.double().numpy() @ b.double().numpy())).abs().max().item())
 """
@@ -31,9 +32,11 @@ print(*[line.split()[1] for line in open("/proc/self/maps") if "[stack]" in line
 
 @pytest.mark.parametrize("names", [("a",), ("ab", "b", "a"), tuple(f"function_{n}" for n in range(300))])
 def test_the_library_has_its_functions_and_no_others(tmp_path, names):
-    (tmp_path / "one.so").write_bytes(library_returning_one(names))
+    (tmp_path / "one.so").write_bytes(library_returning_one(names, ("getter",)))
     library = ctypes.CDLL(str(tmp_path / "one.so"))
     assert [library[name]() for name in names] == [1] * len(names)
+    library.getter.restype = ctypes.CFUNCTYPE(ctypes.c_int)
+    assert library.getter()() == 1
     assert not hasattr(library, "function")
 
 
@@ -48,6 +51,12 @@ def test_a_refusal_costs_one_line(tmp_path):
     done = run([sys.executable, "-c", refuses + MULTIPLIES], tmp_path, HOOK)
     assert done.stderr.startswith("cpulaunch: --fast-mkl cannot load") and done.stderr.count("\n") == 1
     assert float(done.stdout) < 1e-3
+
+
+def test_an_mkl_that_keeps_its_generic_kernels_costs_one_line(tmp_path):
+    says_no = "from _cpulaunch_hook.accelerate import mkl; mkl._RETURN_ONE = mkl._RETURN_ONE.replace(b'\\1', b'\\0')"
+    done = run([sys.executable, "-c", says_no + MULTIPLIES], tmp_path, HOOK)
+    assert done.stderr.startswith("cpulaunch: --fast-mkl has no effect: MKL 20") and done.stderr.count("\n") == 1
 
 
 def test_on_amd_mkl_takes_its_vector_kernels_and_is_still_right(tmp_path):

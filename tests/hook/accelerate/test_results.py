@@ -14,11 +14,12 @@ from .support import CPULAUNCH, Outcomes, assert_same, run
 IPEX_PYTHON = os.environ.get("IPEX_PYTHON")
 FP32 = "torch.float32"
 FITTING = ("view_in_the_model", "activation_checkpointing", "numpy_in_the_model", "buffer_from_an_activation")
-MISFITS = (
+NEED_THE_USUAL_LAYOUT = (
     "write_through_a_view",
-    "misfit_after_batch_norm",
-    "misfit_in_a_later_step",
-    "misfit_after_changing_the_input",
+    "view_in_torchscript",
+    "layout_checked_in_a_later_step",
+    "layout_checked_after_changing_the_input",
+    "assumes_the_usual_layout",
 )
 OTHERS = (
     "view_in_the_script",
@@ -27,6 +28,13 @@ OTHERS = (
     "exports",
     "scheduler_and_step_hooks",
     "compiled_by_the_script",
+    "compiled_function_inside",
+    "one_off_error",
+    "unhashable_module",
+    "kept_by_hooks_and_attributes",
+    "gradients_by_hand",
+    "random_models",
+    "versions_after_a_step",
 )
 FUSED = {
     "adam": ["_fused_adam_"],
@@ -59,13 +67,15 @@ def assert_all_same(got, plain, names, tolerance=1e-4):
 
 def test_fast(plain, tmp_path):
     fast = Outcomes([*CPULAUNCH, "--fast"], tmp_path)
-    assert_all_same(fast, plain, [*FITTING, *MISFITS, *OTHERS, *FUSED, "error_of_the_script", "checkpoints"])
-    for name in (*FITTING, "error_of_the_script"):
+    assert_all_same(
+        fast, plain, [*FITTING, *NEED_THE_USUAL_LAYOUT, *OTHERS, *FUSED, "error_of_the_script", "checkpoints"]
+    )
+    for name in (*FITTING, *NEED_THE_USUAL_LAYOUT, "error_of_the_script"):
         assert (plain[name]["inside"], fast[name]["inside"]) == ([False, FP32], [True, FP32]), name
         assert fast.said(name) == "", name
-    for name in MISFITS:
-        assert fast[name]["inside"] == [False, FP32], name
-        assert fast.said(name).count("goes on without --channels-last") == 1, name
+    assert all(fast["random_models"]["rearranged"]) and not any(plain["random_models"]["rearranged"])
+    assert fast.said("one_off_error") == fast.said("unhashable_module") == ""
+    assert fast.said("compiled_function_inside").count("--channels-last is off") == 1
     for name, kernels in FUSED.items():
         assert (plain[name]["fused"], fast[name]["fused"]) == ([], kernels), name
     assert fast["error_of_the_script"]["error"] == plain["error_of_the_script"]["error"]
@@ -74,7 +84,7 @@ def test_fast(plain, tmp_path):
 
 
 def test_bf16(plain, tmp_path):
-    near = (*FITTING, "lazy_layers", "checkpoints", "exports")
+    near = (*FITTING, "lazy_layers", "checkpoints", "exports", "one_off_error", "unhashable_module")
     bf16 = hooked(tmp_path, ["channels_last", "bf16"], *near, "view_in_the_script", "needs_fp32")
     assert_all_same(bf16, plain, near, tolerance=0.06)
     assert_all_same(bf16, plain, ["view_in_the_script"], tolerance=0.2)

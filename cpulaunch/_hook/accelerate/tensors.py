@@ -1,4 +1,4 @@
-"""Reaches the tensors in a model's arguments and results."""
+"""Reaches the tensors in a call's arguments and results."""
 
 from __future__ import annotations
 
@@ -8,16 +8,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.fx
 
 MAX_DEPTH = 6  # also ends a structure that holds itself
+_TENSORS = (torch.Tensor, torch.fx.Proxy)
+_CONTAINERS = (tuple, list, dict, UserDict)
+_SCALARS = {type(None), bool, int, float, str}
 
 
-def leaves(value: Any, depth: int = MAX_DEPTH) -> list[Any]:
-    if isinstance(value, (dict, UserDict)):
-        value = list(value.values())
-    if not isinstance(value, (list, tuple)):
+def tensors_in(value: Any, depth: int = MAX_DEPTH) -> list[Any]:
+    """Also the proxies that stand for tensors while torch.fx traces."""
+    if isinstance(value, _TENSORS):
         return [value]
-    return [leaf for item in value for leaf in leaves(item, depth - 1)] if depth else []
+    found = []
+    if depth and isinstance(value, _CONTAINERS):
+        for item in value if isinstance(value, (tuple, list)) else value.values():
+            if type(item) not in _SCALARS:
+                found += tensors_in(item, depth - 1)
+    return found
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, depth: int = MAX_DEPTH) -> Any:
