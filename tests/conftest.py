@@ -24,6 +24,7 @@ _INHERITED = (
     "CPULAUNCH_",
     "SLURM_",
     "PBS_",
+    "PET_",
     "MALLOC_",
     "GLIBC_TUNABLES",
     "LD_PRELOAD",

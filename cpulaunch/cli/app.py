@@ -87,7 +87,7 @@ def run_command(words: list[str]) -> int:
         return 0
     function = _function(name)
     if name not in _WITHOUT_LAUNCH_FLAGS:
-        invocation, arguments = parse(arguments, _own_flags(function))
+        invocation, arguments = parse(arguments, _own_flags(function), os.environ if name == "plan" else {})
     if "--help" in arguments or "-h" in arguments:
         print(help.of_command(name, _command(function), name not in _WITHOUT_LAUNCH_FLAGS))
         return 0

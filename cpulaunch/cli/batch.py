@@ -7,13 +7,14 @@ from typing import Annotated, Optional
 import typer
 
 from cpulaunch.cli.invocation import Invocation
+from cpulaunch.schedulers.registry import SCHEDULERS, installed, named
 
 
 def batch(
     ctx: typer.Context,
     scheduler: Annotated[
         Optional[str],
-        typer.Option(metavar="NAME", help="slurm, torque, openpbs, lsf, gridengine or flux. Default: the one here."),
+        typer.Option(metavar="NAME", help=f"{', '.join(SCHEDULERS)}. Default: the one here."),
     ] = None,
     nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="Nodes to ask for.")] = 1,
     cpus_per_node: Annotated[
@@ -47,6 +48,9 @@ def batch(
         Optional[list[str]],
         typer.Option(metavar="TEXT", help="One more directive, like --directive=--qos=long."),
     ] = None,
+    apptainer: Annotated[
+        Optional[str], typer.Option(metavar="IMAGE", help="Run the script in this image, with its python3 or --python.")
+    ] = None,
     log: Annotated[Optional[str], typer.Option(metavar="FILE", help="Append the output of every run here.")] = None,
     output: Annotated[
         Optional[str], typer.Option("--output", "-o", metavar="FILE", help="Write the job script here.")
@@ -54,9 +58,7 @@ def batch(
     submit: Annotated[bool, typer.Option("--submit", help="Submit the job, and print its id.")] = False,
 ) -> None:
     """Write a job script for a scheduler, or submit it. With --requeue N it outlives its walltime."""
-    from cpulaunch.batch import jobfile
-    from cpulaunch.batch.script import default_name
-    from cpulaunch.schedulers import registry as known
+    from cpulaunch.batch.script import compose, default_name, submit_job, write
     from cpulaunch.schedulers.request import Request, default_margin, megabytes
     from cpulaunch.settings import OPTIONS
 
@@ -65,7 +67,7 @@ def batch(
     seconds = chosen.pop("walltime", None) if walltime is None else OPTIONS["walltime"].read(walltime)
     if mem is not None and mem.strip().isalpha():  # the launch flag of the same name
         chosen["memory"], mem = OPTIONS["memory"].read(mem), None
-    kind = known.installed(os.environ) if scheduler is None else known.named(scheduler)
+    kind = installed(os.environ) if scheduler is None else named(scheduler)
     request = Request(
         name=default_name(target) if name is None else name,
         nodes=nodes,
@@ -79,10 +81,12 @@ def batch(
         requeue=chosen.get("requeue") is not None,
         margin=chosen.get("margin") or default_margin(seconds),
     )
-    script = jobfile.compose(kind, request, chosen, target, setup or (), log, invocation.no_python)
+    script = compose(
+        kind, request, chosen, target, setup=setup or (), log=log, no_python=invocation.no_python, image=apptainer
+    )
     if output is not None:
-        jobfile.write(script, output)
+        write(script, output)
     if submit:
-        print(jobfile.submit(kind, script))
+        print(submit_job(kind, script))
     elif output is None:
         sys.stdout.buffer.write(script)

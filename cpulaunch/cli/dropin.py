@@ -1,17 +1,18 @@
-"""The flags of torchrun, run_cpu and ipexrun, as settings of ours."""
+"""The flags of torchrun, run_cpu and ipexrun, and the variables that torchrun reads, as settings of ours."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Optional
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Optional
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import Note
-from cpulaunch.settings import OPTIONS
+from cpulaunch.settings import NODE_SETTINGS, OPTIONS, Settings, from_variables
 from cpulaunch.settings.option import choice
 
 TORCHRUN, RUN_CPU, IPEXRUN = "torchrun", "run_cpu", "ipexrun"
+_POD_INDEX = "JOB_COMPLETION_INDEX"  # Kubernetes numbers the pods of an indexed Job
 FORWARDED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -162,6 +163,17 @@ TABLE = (
     Foreign("--extra-mpi-params --more-mpi-params", IPEXRUN, 1, _cannot("ranks are started without MPI")),
 )
 FLAGS = {flag: row for row in TABLE for flag in row.flags.split()}
+# Flags that torchrun and cpulaunch share.
+_SHARED = {
+    OPTIONS[name].flag: Foreign(OPTIONS[name].flag, TORCHRUN, 1, _becomes(name))
+    for name in (*NODE_SETTINGS, "role", "max_restarts", "log_dir")
+}
+_RULES = {**FLAGS, **_SHARED}
+_UNREAD_VARIABLES = {
+    "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "lines start with the rank, or with nothing under --no-tag",
+    "TORCHELASTIC_ENABLE_FILE_TIMER": "no watchdog timers are served",
+    "TORCHELASTIC_HEALTH_CHECK_PORT": "no health check is served",
+}
 # As in run_cpu and ipexrun, a mode wins over these.
 _SET_BY_A_MODE = (
     "--ninstances",
@@ -188,26 +200,101 @@ def _spelled_out(flag: str, value: str | None) -> tuple[str, str]:
 
 
 def translate(
-    foreign: list[tuple[str, Optional[str]]], given: dict[str, object]
-) -> tuple[dict[str, object], list[Note]]:
-    """`given` with the settings that the foreign flags stand for, and a note for each that has no effect."""
+    foreign: list[tuple[str, Optional[str]]], given: dict[str, Any], environ: Mapping[str, str] = {}
+) -> tuple[dict[str, Any], list[Note]]:
+    """`given` with the settings that foreign flags and variables stand for, and a note for each without effect."""
     # As with argparse, the last of a repeated flag counts.
     typed = dict(_spelled_out(flag, value) for flag, value in foreign)
-    mode = _mode(typed)
+    inherited = {flag: value for flag, value in _flags_in(environ).items() if flag not in typed}
+    mode, preset = _mode(typed), from_variables(environ)
     values, notes = dict(given), []
     sources = {name: OPTIONS[name].flag for name in given if name in OPTIONS}
-    for flag, value in typed.items():
+    for flag, value in {**typed, **inherited}.items():
+        source = flag if flag in typed else _variable(flag)
         overruled = mode and flag in _SET_BY_A_MODE
-        effect = Effect(unmet=f"{mode} decides that") if overruled else _effect(flag, value)
+        effect = Effect(unmet=f"{mode} decides that") if overruled else _effect(flag, value, source)
         for name, text in effect.texts.items():
-            parsed = OPTIONS[name].read(text, flag)
+            if flag in inherited and (name in values or name in preset):
+                continue
+            parsed = OPTIONS[name].read(text, source)
             if values.setdefault(name, parsed) != parsed:
                 raise UserError(f"{flag} and {sources[name]} ask for different things; keep one of them")
-            sources[name] = flag
-        if effect.unmet and not (effect.unmet == _TEE_UNMET and given.get("log_dir")):
-            notes.append(Note("flag-not-honoured", f"{flag} has no effect: {effect.unmet}", warning=True))
-    _imply(set(typed), values)
+            sources[name] = source
+        if effect.unmet and not (effect.unmet == _TEE_UNMET and values.get("log_dir")):
+            notes.append(_no_effect(source, effect.unmet))
+    flags = {*typed, *inherited}
+    if "--standalone" in flags:
+        _keep_to_one_node(values, sources)
+    if not {"ddp", "instances"} & {*values, *preset}:
+        values.update(_implied_ranks(flags, values))
+    if Settings(**{**preset, **values}).starts_ranks:
+        values = {**_defaults_for_ranks({**preset, **values}, environ, notes), **values}
     return values, notes
+
+
+def _variable(flag: str) -> str:
+    return "PET_" + flag[2:].replace("-", "_").upper()
+
+
+def is_on(environ: Mapping[str, str], variable: str) -> bool:
+    text = environ.get(variable, "").strip()
+    return bool(text) and (int(text) != 0 if text.isdecimal() else OPTIONS["quiet"].read(text, variable))
+
+
+def _flags_in(environ: Mapping[str, str]) -> dict[str, str]:
+    """torchrun reads each of its flags from a variable too: --nnodes from PET_NNODES. Kubeflow sets them."""
+    rows = {flag: row for flag, row in _RULES.items() if row.tool == TORCHRUN and flag.startswith("--")}
+    values = {flag: environ.get(_variable(flag), "").strip() for flag in rows}
+    return {
+        flag: value for flag, value in values.items() if value and (rows[flag].arity or is_on(environ, _variable(flag)))
+    }
+
+
+def variables_for(
+    foreign: list[tuple[str, Optional[str]]], given: dict[str, Any], words: Sequence[str], environ: Mapping[str, str]
+) -> tuple[dict[str, str], list[Note]]:
+    """The part of the environment that `translate` is to read for this command line."""
+    ours = {name: value for name, value in environ.items() if name.startswith("CPULAUNCH_")}
+    typed = Settings(**{**from_variables(ours), **translate(foreign, given, ours)[0]})
+    if "LOCAL_RANK" in environ or typed.starts_instances:  # a launcher above has read them, or there is no world
+        return ours, []
+    theirs = [_variable(flag) for flag in _flags_in(environ)]
+    if typed.starts_ranks or not theirs:
+        return dict(environ), []
+    is_module = is_on(environ, "PET_MODULE") or words[:1] == ("-m",)
+    name = next((word for word in words if word != "-m"), ".py")
+    # Any other program may be a launcher, and a script with RANK runs as it does under plain python.
+    is_script = not re.search(r"^torch\.distributed\.|launch", name) if is_module else name.endswith(".py")
+    if (is_script or is_on(environ, "PET_NO_PYTHON")) and "RANK" not in environ:
+        return dict(environ), [Note("torchrun-variables", f"starting ranks, because of {', '.join(theirs)}", True)]
+    return ours, [Note("torchrun-variables", "PET_* variables are left to the program; --ddp starts their ranks", True)]
+
+
+def _defaults_for_ranks(chosen: Mapping[str, Any], environ: Mapping[str, str], notes: list[Note]) -> dict[str, Any]:
+    """From variables that stand for no flag of torchrun."""
+    sources = {"python": "PYTHON_EXEC", "grace": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"}
+    nodes = chosen.get("nnodes")
+    if "KUBERNETES_SERVICE_HOST" in environ and "RANK" in environ and "MASTER_ADDR" in environ and not nodes:
+        # Older PyTorchJobs, and Volcano, count pods in the variables of ranks.
+        sources.update(nnodes="WORLD_SIZE", node_rank="RANK", master_addr="MASTER_ADDR", master_port="MASTER_PORT")
+    elif _POD_INDEX in environ and not chosen.get("rdzv_endpoint") and not chosen.get("hostfile"):
+        if not nodes:
+            text = "this pod of an indexed Job trains alone; for one world, set PET_NNODES and PET_MASTER_ADDR"
+            notes.append(Note("pod-alone", text, warning=True))
+        elif nodes[0] > 1:
+            if not chosen.get("master_addr"):
+                raise UserError("the pods cannot find each other; set PET_MASTER_ADDR to JOB-0.SUBDOMAIN")
+            sources.update(node_rank=_POD_INDEX)
+    notes += [_no_effect(name, why) for name, why in _UNREAD_VARIABLES.items() if environ.get(name, "0") != "0"]
+    return {
+        name: OPTIONS[name].read(environ[variable], variable)
+        for name, variable in sources.items()
+        if name not in chosen and environ.get(variable, "").strip()
+    }
+
+
+def _no_effect(source: str, why: str) -> Note:
+    return Note("flag-not-honoured", f"{source} has no effect: {why}", warning=True)
 
 
 def _mode(typed: Mapping[str, str]) -> str | None:
@@ -217,24 +304,26 @@ def _mode(typed: Mapping[str, str]) -> str | None:
     return modes[0] if modes else None
 
 
-def _effect(flag: str, value: str) -> Effect:
+def _effect(flag: str, value: str, source: str) -> Effect:
     try:
-        return FLAGS[flag].rule(value)
+        return _RULES[flag].rule(value)
     except ValueError as error:
-        raise UserError(f"{flag}: {error}") from None
+        raise UserError(f"{source}: {error}") from None
 
 
-def _imply(flags: set[str], values: dict[str, object]) -> None:
-    """What flags mean only together, or by the absence of others."""
-    if "--standalone" in flags:
-        for name in ("rdzv_backend", "rdzv_endpoint", "rdzv_id"):
-            values.pop(name, None)
-    if "ddp" in values or "instances" in values:
-        return
+def _keep_to_one_node(values: dict[str, Any], sources: Mapping[str, str]) -> None:
+    if values.get("nnodes", (1, 1))[0] > 1 and sources["nnodes"].startswith("--"):
+        raise UserError(f"--standalone is one node, and {sources['nnodes']} asks for more; keep one of them")
+    for name in NODE_SETTINGS:
+        values.pop(name, None)
+    values["nnodes"] = (1, 1)
+
+
+def _implied_ranks(flags: set[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """What flags mean where no number of processes is given."""
     if "--distributed" in flags:
-        values["ddp"] = "numa"
-    elif "--multi-instance" in flags and "cores_per_rank" not in values:
-        values["instances"] = "numa"
-    elif any(FLAGS[flag].tool == TORCHRUN for flag in flags):
-        # torchrun's default is one rank, and its scripts expect that rank's variables.
-        values["ddp"] = 1
+        return {"ddp": "numa"}
+    if "--multi-instance" in flags and "cores_per_rank" not in values:
+        return {"instances": "numa"}
+    # torchrun's default is one rank, and its scripts expect that rank's variables.
+    return {"ddp": 1} if any(_RULES[flag].tool == TORCHRUN for flag in flags) else {}

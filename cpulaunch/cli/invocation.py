@@ -53,11 +53,17 @@ class Invocation:
 
 
 _BY_FLAG = {option.flag: option for option in OPTIONS.values()}
+_FOREIGN_VARIABLES = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_", "TORCHELASTIC_", "JOB_COMPLETION_INDEX", "WORLD_SIZE")
 _SHORT = {"-q": "--quiet", "-h": "--help", "-u": "--env=PYTHONUNBUFFERED=1"}
 
 
-def parse(words: Sequence[str], own: Mapping[str, int]) -> tuple[Invocation, list[str]]:
-    """The launch, and the command's `own` flags, which map to the number of values that each takes."""
+def parse(
+    words: Sequence[str], own: Mapping[str, int], environ: Mapping[str, str] = {}
+) -> tuple[Invocation, list[str]]:
+    """The launch, and the command's `own` flags, which map to the number of values that each takes.
+
+    A command that stands in for torchrun passes `environ`, for the variables that torchrun reads.
+    """
     rest = deque(words)
     given: dict[str, Any] = {}
     kept: list[str] = []
@@ -88,10 +94,13 @@ def parse(words: Sequence[str], own: Mapping[str, int]) -> tuple[Invocation, lis
         else:
             foreign.append((flag, _foreign_value(flag, value, rest, own)))
     notes: list[Note] = []
-    if foreign:
-        from cpulaunch.cli.dropin import translate
+    if foreign or any(name.startswith(_FOREIGN_VARIABLES) for name in environ):
+        from cpulaunch.cli.dropin import is_on, translate, variables_for
 
-        given, notes = translate(foreign, given)
+        environ, notes = variables_for(foreign, given, ("-m",) * module + tuple(rest), environ)
+        given, unmet = translate(foreign, given, environ)
+        notes += unmet
+        module, no_python = module or is_on(environ, "PET_MODULE"), no_python or is_on(environ, "PET_NO_PYTHON")
     return Invocation(given, ("-m",) * module + tuple(rest), no_python, tuple(notes)), kept
 
 

@@ -40,7 +40,7 @@ def _dispatch(words: list[str]) -> int:
     from cpulaunch.cli.invocation import parse
     from cpulaunch.cli.run import run
 
-    invocation, own = parse(words[1:] if command else words, {"--help": 0, "--version": 0, **_PLAN})
+    invocation, own = parse(words[1:] if command else words, {"--help": 0, "--version": 0, **_PLAN}, os.environ)
     gc.enable()
     if "--version" in own:
         print(f"cpulaunch {__version__}")

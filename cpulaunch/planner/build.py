@@ -78,7 +78,9 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         rank, local_rank = (situation.outer.rank, situation.outer.local_rank) if situation.outer else (index, index)
         unset = (*binding.unset, *(["LD_PRELOAD"] if env.get("LD_PRELOAD") == "" else []))
         env = {name: value for name, value in env.items() if name not in unset}
-        ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *command), hooks))
+        # torchrun fills in this placeholder.
+        words = [word.replace("${local_rank}", str(index)) for word in command] if mode == "ddp" else command
+        ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *words), hooks))
     if situation.machine.system != "linux":
         text = f"on {situation.machine.system} only threads are set: pinning, NUMA and allocators need Linux"
         notes.append(Note("not-linux", text, True))
@@ -90,9 +92,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
 def _mode(situation: Situation, settings: Settings) -> str:
     if situation.outer:
         return "outer"
-    if settings.ddp is not None:
-        return "ddp"
-    return "single" if settings.instances is None and settings.cores_per_rank is None else "instances"
+    return "ddp" if settings.starts_ranks else "instances" if settings.starts_instances else "single"
 
 
 def _kept(ranks: list[RankPlan], settings: Settings, mode: str) -> tuple[RankPlan, ...]:

@@ -51,6 +51,13 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
         pinned = threads == width or (threads < width and names_cpus(settings)) or width < threads <= len(own)
         pinned &= not shared and settings.affinity != "none" and machine.system == "linux"
         shares.append(_share(group, own, threads, pinned, settings))
+    if cap and len(groups) > (total := _cap(situation, 1) or cap).threads and not shared and not outer:
+        notes.append(Note("oversubscribed", f"{len(groups)} ranks, but {total.reason}; fewer would be faster", True))
+    if settings.whole_node and situation.batch and not outer and granted != machine.cpus:
+        text = (
+            f"the job is bound to {len(granted)} of this node's {len(machine.cpus)} CPUs; ask for more, as with --ppn"
+        )
+        notes.append(Note("node-not-whole", text, warning=2 * len(granted) <= len(machine.cpus)))
     if outer and len(shares) > 1:
         shares = [shares[outer.local_rank % len(shares)]]
     if len(group_by(working, "socket")) > 1 and len(groups) == 1 and not outer and shares[0].pinned:
@@ -83,6 +90,8 @@ def _groups(
     size = settings.cores_per_rank
     if isinstance(per, str):
         groups = per_domain(cores, per, settings.ddp is not None, notes)
+        if (cap := _cap(situation, 1)) and cap.threads < len(groups) and not size:
+            return by_count(cores, cap.threads, notes), f"fewer ranks than one for each {per}: {cap.reason}"
         groups = [by_size(group, size, 1)[0] for group in groups] if size else groups
         return groups, f"one rank for each {per}"
     if size:

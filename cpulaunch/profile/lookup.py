@@ -14,6 +14,7 @@ from cpulaunch.errors import UserError, shown
 from cpulaunch.formatting import counted
 from cpulaunch.model import Grant, Machine, Note, Target
 from cpulaunch.process.commands import which
+from cpulaunch.settings.accelerations import FAST
 
 if TYPE_CHECKING:
     from cpulaunch.profile.file import Entry
@@ -22,9 +23,8 @@ FILE_NAME = "cpulaunch.toml"
 _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?"
 # What a stranger's file may set: nothing that loads a library, starts a program or names a path.
 HARMLESS = frozenset({
-    "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory",
-    "affinity", "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", "channels_last",
-    "fused_optimizer", "flush_denormals", "fast_mkl", "bf16", "ddp",
+    "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory", "affinity",
+    "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", *FAST, "bf16", "ddp",
 })  # fmt: skip
 BUILT_IN = {"allocator": ("auto", "glibc", "system"), "omp": ("auto",)}
 

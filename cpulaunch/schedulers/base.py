@@ -18,6 +18,7 @@ from cpulaunch.schedulers.hosts import own_position
 from cpulaunch.schedulers.request import Request
 
 RESTART_COUNT = "CPULAUNCH_RESTART_COUNT"
+ARRAY_TASK = "CPULAUNCH_ARRAY_TASK"  # I/N in a task of `batch --array N`, with I from 1
 UNFINISHED = 75  # EX_TEMPFAIL: not 0, so that `&&` and afterok wait for the real end
 REQUEUE_STATUS = 99
 # Where an agent finds the job's secret. Never among its arguments, which every user of the node can read.
@@ -63,6 +64,8 @@ class Scheduler(abc.ABC):
     warnings: ClassVar[tuple[str, ...]] = ("SIGUSR1",)  # what it sends ahead of the walltime
     kill_notices: ClassVar[tuple[str, ...]] = ()  # what it sends in place of TERM
     needs_our_exit: ClassVar[bool] = False  # it requeues on an exit status
+    exclusive_is_one_slot: ClassVar[bool] = False  # a job that holds whole nodes is told of one CPU on each
+    array_variable: ClassVar[str | None] = None  # a task's index, where it has job arrays
     node_variables: ClassVar[tuple[str, ...]] = ()  # they describe one node, and do not travel to another
     shell_is_on_a_node: ClassVar[bool] = True  # the job's first program always runs on one of its nodes
 

@@ -98,6 +98,8 @@ class Flux(Scheduler):
             given("--time-limit={}s", request.walltime),
             given("--queue={}", request.queue),
             given("--setattr=system.bank={}", request.account),
+            # Flux warns only where asked. This stands in for our timer where `flux job timeleft` fails.
+            f"--signal=USR1@{request.margin}s" if request.requeue and request.walltime else None,
         ]
 
     def time_left(self) -> float | None:

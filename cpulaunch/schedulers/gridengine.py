@@ -44,6 +44,7 @@ class GridEngine(Scheduler):
     job_id_pattern = r"^(\d+)\S*\s*$"
     kill_notices = ("SIGUSR2",)
     needs_our_exit = True
+    array_variable = "SGE_TASK_ID"
 
     @classmethod
     def installed(cls, environ: Mapping[str, str]) -> bool:
@@ -91,6 +92,7 @@ class GridEngine(Scheduler):
             given("-l mem_free={}", request.memory("G", "M")),
             given("-q {}", request.queue),
             given("-A {}", request.account),
+            given("-t 1-{}", request.array),
             *(["-r y", "-notify"] if request.requeue else []),
         ]
 

@@ -16,6 +16,7 @@ from cpulaunch.schedulers.base import (
     Scheduler,
     Start,
     checked_name,
+    clock_seconds,
     given,
 )
 from cpulaunch.schedulers.hosts import (
@@ -35,6 +36,8 @@ class Lsf(Scheduler):
     job_id_pattern = r"Job <(\d+)>"
     warnings = ("SIGUSR1", "SIGUSR2")
     needs_our_exit = True
+    exclusive_is_one_slot = True
+    array_variable = "LSB_JOBINDEX"
 
     @classmethod
     def allocation(cls, environ: Mapping[str, str]) -> BatchJob:
@@ -67,8 +70,8 @@ class Lsf(Scheduler):
         slots = request.cpus_per_node or 1
         minutes = request.minutes
         return [
-            f'-J "{name}"',
-            "-o lsf-%J.out",
+            f'-J "{name}[1-{request.array}]"' if request.array else f'-J "{name}"',
+            "-o lsf-%J-%I.out" if request.array else "-o lsf-%J.out",
             f"-n {request.nodes * slots}",
             f'-R "span[ptile={slots}]"',
             None if request.cpus_per_node else "-x",
@@ -87,14 +90,28 @@ class Lsf(Scheduler):
         index = self.environ.get("LSB_JOBINDEX", "0")
         return self.id if index == "0" or "[" in self.id else f"{self.id}[{index}]"
 
+    def _field(self, name: str) -> str:
+        return commands.ask(["bjobs", "-noheader", "-o", name, self._own_task()], self.environ)
+
     def time_left(self) -> float | None:
-        answer = commands.ask(["bjobs", "-noheader", "-o", "time_left", self._own_task()], self.environ)
-        # L marks a run limit, where E would be only an estimate.
-        found = re.fullmatch(r"(\d+):(\d+)(?::(\d+))? +L", answer.strip())
-        return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3] or 0) if found else None
+        found = re.fullmatch(r"(\d+):(\d+)(?::(\d+))? *([LEX])", self._field("time_left"))
+        if not found:
+            return None
+        if found[4] == "L":
+            return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3] or 0)
+        # The job has an estimated run time (E), or has outrun it (X). LSF ends it only at the limit.
+        limit, used = _seconds(self._field("runtimelimit"), 60), _seconds(self._field("run_time"), 1)
+        return None if not limit or used is None else limit - used
 
     def requeue(self, restart_count: int) -> Handover:
         if str(REQUEUE_STATUS) in self.environ.get("LSB_EXIT_REQUEUE", "").split():
             return Handover(self.id, REQUEUE_STATUS)
         commands.run(["brequeue", self._own_task()], self.environ, timeout=commands.SUBMIT_SECONDS)
         return Handover(self.id, ends_this_job=True)
+
+
+def _seconds(text: str, unit: int) -> float | None:
+    """From `90.0/host` or `35 second(s)`, or from HH:MM:SS where a site has chosen that format."""
+    number = re.split("[ /]", text)[0]
+    seconds = clock_seconds(number)
+    return seconds if seconds is None or ":" in number else seconds * unit

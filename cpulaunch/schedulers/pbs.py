@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
+from cpulaunch.errors import UserError
 from cpulaunch.formatting import clock, counted
 from cpulaunch.model import BatchJob, Host, Note
 from cpulaunch.process import commands
@@ -54,6 +55,7 @@ class _Pbs(Scheduler):
     job_id_pattern = r"^(\d+\S*)\s*$"
     requeue_lines = ('export CPULAUNCH_JOB_SCRIPT="${BASH_SOURCE[0]}"',)
     node_variables = ("PBS_NODENUM", "PBS_VNODENUM", "PBS_TASKNUM", "PBS_MOMPORT")
+    exclusive_is_one_slot = True
     name_rule: ClassVar[tuple[str, str]]
 
     @classmethod
@@ -66,6 +68,10 @@ class _Pbs(Scheduler):
 
     @classmethod
     def _common_directives(cls, request: Request, *resources: str | None) -> list[str | None]:
+        if request.array and request.requeue:
+            raise UserError(
+                f"{cls.title} cannot chain the tasks of an array; drop --requeue, and submit again to go on"
+            )
         return [
             f"-N {checked_name(request.name, *cls.name_rule)}",
             "-S /bin/bash",
@@ -153,6 +159,7 @@ class _Pbs(Scheduler):
 
 class Torque(_Pbs):
     title = "Torque"
+    array_variable = "PBS_ARRAYID"
     name_rule = (r"[A-Za-z][\w.+=@%:-]{0,235}", "start with a letter, and use letters, digits and _.+=@%:-")
 
     @classmethod
@@ -202,6 +209,7 @@ class Torque(_Pbs):
             f"-l nodes={request.nodes}" + (given(":ppn={}", request.cpus_per_node) or ""),
             None if request.cpus_per_node else "-n",
             given("-l mem={}", request.memory("gb", "mb")),
+            given("-t 1-{}", request.array),
         )
 
     def _options(self) -> list[str]:
@@ -211,6 +219,7 @@ class Torque(_Pbs):
 
 class OpenPbs(_Pbs):
     title = "OpenPBS"
+    array_variable = "PBS_ARRAY_INDEX"
     name_rule = (r"\w[\w.+-]{0,235}", "use letters, digits and _.+-")
 
     @classmethod
@@ -259,6 +268,7 @@ class OpenPbs(_Pbs):
             request,
             "-l select=" + ":".join(filter(None, chunk)),
             "-l place=scatter" + ("" if request.cpus_per_node else ":excl"),
+            *([f"-J 1-{request.array}", "-r y"] if request.array else []),  # it takes only rerunnable arrays
         )
 
     def _is_requested(self, resource: str, resources: dict[str, str]) -> bool:

@@ -25,6 +25,7 @@ class Request:
     account: str | None = None
     parallel_environment: str | None = None
     directives: tuple[str, ...] = ()
+    array: int | None = None  # tasks
     requeue: bool = False
     margin: int = DEFAULT_MARGIN
 

@@ -33,6 +33,7 @@ from cpulaunch.schedulers.request import Request
 _MAX_SIGNAL_SECONDS = 65535
 _SIGNAL_EARLY_SECONDS = 60  # Slurm may send it this much too soon
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps are numbered from here
+_MAX_COMPONENTS = 128  # of a heterogeneous job: Slurm's own limit
 _PORTS_BETWEEN_STEPS = 7_919
 # srun would take these for options, and they describe the user's tasks, not one agent per node.
 _SRUN_OPTIONS = (
@@ -51,6 +52,7 @@ class Slurm(Scheduler):
     submit_command = ("sbatch", "--parsable")
     job_id_pattern = r"^(\d+)(?:;\S+)?$"
     node_variables = ("SLURMD_NODENAME", "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_TOPOLOGY_ADDR")
+    array_variable = "SLURM_ARRAY_TASK_ID"
     shell_is_on_a_node = False  # salloc
 
     @classmethod
@@ -59,15 +61,8 @@ class Slurm(Scheduler):
         if in_task(environ):  # a step is all that its tasks may use, however large the job
             cpus = step_cpus(environ)
             return BatchJob("slurm", job_id, tuple(Host(name, cpus) for name in step_hosts(environ)), cpus)
-        names = _names(environ, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-        counts = counts_per_node(environ, "SLURM_JOB_CPUS_PER_NODE")
-        if names and counts and len(counts) != len(names):
-            raise UserError(
-                f"SLURM_JOB_NODELIST names {len(names)} nodes and SLURM_JOB_CPUS_PER_NODE counts {len(counts)}; "
-                "leave both as Slurm set them"
-            )
         here = count_in(environ, "SLURM_CPUS_ON_NODE")
-        hosts = tuple(Host(name, counts[index] if counts else here) for index, name in enumerate(names))
+        hosts = tuple(Host(name, cpus or here) for name, (_, cpus) in _job_nodes(environ).items())
         position = own_position(hosts, environ)
         if position is not None:
             return BatchJob("slurm", job_id, hosts, hosts[position].cpus)
@@ -105,16 +100,18 @@ class Slurm(Scheduler):
     def remote_starts(
         cls, hosts: Mapping[int, Host], agent: AgentCommand, environ: Mapping[str, str]
     ) -> Iterator[Start]:
-        """A step for each size of grant, so that every agent is bound to all of its node's CPUs."""
+        """A step for each component and size of grant, so that every agent is bound to all of its node's CPUs."""
+        components = {name: component for name, (component, _) in _job_nodes(environ).items()}
         environ = {name: value for name, value in environ.items() if not name.startswith(_SRUN_OPTIONS)}
         environ["SLURM_OVERLAP"] = "1"  # as a variable, because srun before 20.11 refuses the flag
-        groups: dict[int | None, dict[str, int]] = {}
+        groups: dict[tuple[int | None, int | None], dict[str, int]] = {}
         for rank, host in hosts.items():
-            groups.setdefault(host.cpus, {})[host.name] = rank
-        for cpus, nodes in groups.items():
+            groups.setdefault((components.get(host.name), host.cpus), {})[host.name] = rank
+        for (component, cpus), nodes in groups.items():
             options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
             options += [f"--nodelist={','.join(nodes)}", *([f"--cpus-per-task={cpus}"] if cpus else [])]
             options += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--job-name=cpulaunch"]
+            options += [] if component is None else [f"--het-group={component}"]
             argv = ["srun", *options, *agent("SLURMD_NODENAME", VARIABLE)]
             yield Start(argv, {f"SLURMD_NODENAME={name}": rank for name, rank in nodes.items()}, VARIABLE, environ)
 
@@ -129,6 +126,7 @@ class Slurm(Scheduler):
             given("--mem={}", request.memory("G", "M")),
             given("--partition={}", request.queue),
             given("--account={}", request.account),
+            given("--array=1-{}", request.array),
         ]
         if request.requeue:
             # Behind our own timer, for a node where scontrol does not answer.
@@ -221,6 +219,29 @@ def counts_per_node(environ: Mapping[str, str], name: str) -> list[int]:
             raise too_many_hosts(name)
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
+
+
+def _job_nodes(environ: Mapping[str, str]) -> dict[str, tuple[int | None, int | None]]:
+    """By name: the component of a heterogeneous job that has the node, and its CPUs there."""
+    nodes: dict[str, tuple[int | None, int | None]] = {}
+    # A job that was submitted from a heterogeneous one inherits these variables.
+    is_own = environ.get("SLURM_JOB_ID_HET_GROUP_0", environ.get("SLURM_JOB_ID")) == environ.get("SLURM_JOB_ID")
+    components = range(min(count_in(environ, "SLURM_HET_SIZE") or 0, _MAX_COMPONENTS) if is_own else 0)
+    for component in components or [None]:
+        ending = "" if component is None else f"_HET_GROUP_{component}"
+        names = _names(environ, "SLURM_JOB_NODELIST" + ending, "SLURM_NODELIST" + ending)
+        counts = counts_per_node(environ, "SLURM_JOB_CPUS_PER_NODE" + ending)
+        if names and counts and len(counts) != len(names):
+            raise UserError(
+                f"SLURM_JOB_NODELIST{ending} names {len(names)} nodes and SLURM_JOB_CPUS_PER_NODE{ending} counts "
+                f"{len(counts)}; leave both as Slurm set them"
+            )
+        for index, name in enumerate(names):
+            # A step runs in one component, so of two on one node the first counts.
+            nodes.setdefault(name, (component, counts[index] if counts else None))
+        if len(nodes) > MAX_HOSTS:
+            raise too_many_hosts("SLURM_JOB_NODELIST" + ending)
+    return nodes
 
 
 def step_hosts(environ: Mapping[str, str]) -> list[str]:

@@ -36,6 +36,11 @@ from cpulaunch.settings.option import (
 )
 
 AFFINITY_PRESETS = ("auto", "none", "compact", "scatter", "explicit")
+# Those with which torchrun, too, is told where a node stands.
+NODE_SETTINGS = (
+    *("nnodes", "node_rank", "master_addr", "master_port", "local_addr"),
+    *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf"),
+)
 MAX_RANKS = 4096
 _per_domain = choice("socket", "numa", "l3", "core", otherwise=number(1, MAX_RANKS))
 
@@ -181,6 +186,16 @@ AREAS = (Placement, Ranks, Nodes, Accelerations, Watching, Walltime, General)
 
 @dataclass(frozen=True)
 class Settings(General, Walltime, Watching, Accelerations, Nodes, Ranks, Placement):
+    @property
+    def starts_instances(self) -> bool:
+        return self.ddp is None and (self.instances is not None or self.cores_per_rank is not None)
+
+    @property
+    def starts_ranks(self) -> bool:
+        """As in torchrun, a flag such as --nnodes alone starts one rank."""
+        implied = self.role != "default" or any(getattr(self, name) is not None for name in NODE_SETTINGS)
+        return self.ddp is not None or (implied and not self.starts_instances)
+
     def changed(self) -> dict[str, Any]:
         """The values that differ from the defaults, by field name."""
         values = {name: getattr(self, name) for name in OPTIONS}

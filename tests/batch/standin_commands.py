@@ -113,6 +113,7 @@ def flux():
             "time-limit=",
             "queue=",
             "setattr=",
+            "signal=",
         ]
         options = dict(getopt.getopt(directives(script, "# flux:"), "", names)[0])
         duration = int(options.get("--time-limit", "0s")[:-1])

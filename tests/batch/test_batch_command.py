@@ -82,6 +82,29 @@ def test_without_a_cpu_count_whole_nodes_are_asked_for(name, line):
     assert line in rendered(name).splitlines()
 
 
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("lsf", {"LSB_JOBID": "7", "LSB_DJOB_NUMPROC": "1"}),
+        ("openpbs", {"PBS_JOBID": "7.s", "NCPUS": "1", "OMP_NUM_THREADS": "1"}),
+        ("torque", {"PBS_JOBID": "7.s", "PBS_NUM_PPN": "1"}),
+    ],
+)
+def test_a_job_of_whole_nodes_uses_them_although_it_is_told_of_one_slot(launch, name, variables):
+    alone = launch("job.py", script="print(os.environ['OMP_NUM_THREADS'])").out
+    for words, threads in ([], alone), (["--ppn", "1"], "1\n"):
+        launch("batch", "--scheduler", name, *words, "-o", "job.sh", "job.py").succeeds()
+        assert launch("job.sh", command=["bash"], env=variables).out == threads
+
+
+def test_in_an_image_the_script_runs_under_its_python_and_cpulaunch_stays_outside(launch, tmp_path):
+    (tmp_path / "my env.sif").touch()
+    words = ["batch", "--scheduler", "slurm", "--apptainer", "my env.sif", "--ddp", "--python", "/opt/py"]
+    last_lines = launch(*words, "job.py", "--lr", "1", script="").succeeds().out.splitlines()[-2:]
+    assert last_lines[0].split()[0] == "--ddp=socket" and "/opt/py" not in last_lines[0]
+    assert last_lines[1].split(None, 1)[1] == "exec 'my env.sif' /opt/py job.py --lr 1"
+
+
 def test_an_extra_directive_may_carry_its_prefix():
     lines = rendered("torque", directives=("-m abe", " #PBS -M ada@example.org")).splitlines()
     assert {"#PBS -m abe", "#PBS -M ada@example.org"} <= set(lines)
@@ -186,6 +209,7 @@ def test_every_scheduler_takes_the_default_name(name):
         (["--mem", "196"], "not a size with a unit"),
         (["--scheduler", "condor"], "not a scheduler"),
         (["-o", "train.py"], "cpulaunch did not write it"),
+        (["--apptainer", "gone.sif"], "is not an image"),
         (["--log", "nowhere/log"], "existing folder"),
         (["--submit"], "Torque did not take the job: qsub: submit error (Job exceeds queue resource limits)"),
     ],

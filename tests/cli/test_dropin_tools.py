@@ -1,11 +1,16 @@
 """Holds the table against the installed torch's own parsers, and runs their command lines."""
 
+import itertools
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from cpulaunch.cli.dropin import arity
+from cpulaunch.process.ports import Reservation
 from cpulaunch.settings import OPTIONS
 from tests.hook.accelerate.support import CPULAUNCH, run
 
@@ -48,6 +53,54 @@ def test_a_torchrun_line(tmp_path, target):
     assert sorted(rank["RANK"] for rank in ranks) == ["0", "1"]
     assert all((rank["WORLD_SIZE"], rank["ROLE_NAME"], rank["args"]) == ("2", "w", ["--tee", "1"]) for rank in ranks)
     assert said.count("-r has no effect") == 1
+
+
+SHOWS_ITS_PLACE = """
+import json, os, sys
+names = [f"{group}{name}" for group in ("", "LOCAL_", "GROUP_", "ROLE_") for name in ("RANK", "WORLD_SIZE")]
+names += ["ROLE_NAME", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT", "WRAPPED", *sys.argv[2:]]
+seen = {"args": sys.argv[1:], "module": bool(__spec__), **{name: os.environ.get(name) for name in names}}
+with open(f"{os.getpid()}.json", "w") as file:
+    json.dump(seen, file)
+"""
+# One Python runs all lines, since torchrun's start costs more than its work.
+UNDER_TORCHRUN = """
+import json, os, sys
+from torch.distributed.run import main
+for folder, words, variables in json.loads(sys.argv[1]):
+    os.chdir(folder)
+    os.environ.update(variables)
+    main(words)
+    for name in variables:
+        del os.environ[name]
+"""
+
+
+def test_the_same_lines_give_ranks_the_same_under_torchrun(tmp_path):
+    wrapper = tmp_path / "wrapper"
+    wrapper.write_text(f'#!/bin/sh\nWRAPPED=yes exec {sys.executable} "$@"\n')
+    wrapper.chmod(0o755)
+    with Reservation() as port, Reservation() as other_port:
+        lines = [
+            ("--nnodes=1 job.py", {}),
+            ("--standalone --nproc-per-node 2 --role w --max-restarts 2 job.py --n=${local_rank}", {}),
+            (f"--master-port {port} --rdzv-id mine job.py - MASTER_PORT MASTER_ADDR TORCHELASTIC_RUN_ID", {}),
+            (f"--rdzv-endpoint 127.0.0.1:{other_port} job.py - MASTER_PORT MASTER_ADDR", {}),
+            ("job.py", {"PET_NPROC_PER_NODE": "3", "PET_ROLE": "r", "PET_MAX_RESTARTS": "1"}),
+            ("--nproc-per-node 2 job", {"PET_NPROC_PER_NODE": "3", "PET_MODULE": "1", "PET_STANDALONE": "1"}),
+            ("--nnodes 1:1 job.py", {"PYTHON_EXEC": str(wrapper)}),
+        ]
+    cases = {"ours": [], "theirs": []}
+    for side, number in itertools.product(cases, range(len(lines))):
+        folder = tmp_path / f"{side}{number}"
+        folder.mkdir()
+        (folder / "job.py").write_text(SHOWS_ITS_PLACE)
+        cases[side].append((str(folder), lines[number][0].split(), lines[number][1]))
+    subprocess.run([sys.executable, "-c", UNDER_TORCHRUN, json.dumps(cases["theirs"])], check=True)
+    for (ours, words, variables), (theirs, _, _) in zip(*cases.values()):
+        subprocess.run([*CPULAUNCH[:3], *words], cwd=ours, env={**os.environ, **variables}, check=True)
+        seen = [sorted(path.read_text() for path in Path(folder).glob("*.json")) for folder in (ours, theirs)]
+        assert seen[0] == seen[1] != [], words
 
 
 def test_torchrun_with_its_default_of_one_rank(tmp_path):

@@ -234,3 +234,20 @@ def test_a_rank_of_mpirun_widens_only_a_default_binding():
 def test_what_cannot_be_had_is_refused_with_the_fix(settings, message):
     with pytest.raises(UserError, match=message):
         plan(situation(cpus="0-3"), **settings)
+
+
+@pytest.mark.parametrize(
+    ("per", "quota", "threads"), [("core", 3, [1, 1, 1]), ("socket", 1.5, [1]), ("socket", 5, [2, 2])]
+)
+def test_ranks_by_domain_keep_within_the_quota_and_pin_nothing(per, quota, threads):
+    made = plan(situation(cpu_quota=quota), ddp=per)
+    assert [(rank.share.threads, rank.share.pinned) for rank in made.ranks] == [(count, False) for count in threads]
+
+
+def test_more_ranks_than_the_quota_has_cpus_are_a_warning():
+    assert "4 ranks, but the cgroup's quota is 2 CPUs" in notes(plan(situation(cpu_quota=2), ddp=4))
+
+
+def test_a_whole_node_that_the_scheduler_has_narrowed_is_a_warning():
+    where = situation(cpus="0")._replace(batch=BatchJob("lsf", "7", (Host("a", 1),), None))
+    assert "bound to 1 of this node's 16 CPUs" in notes(plan(where, whole_node=True))

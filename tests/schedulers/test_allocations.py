@@ -9,6 +9,7 @@ from cpulaunch.model import Host
 from cpulaunch.schedulers import pbs
 from cpulaunch.schedulers.allocation import node_grant, read_batch
 from cpulaunch.schedulers.launchers import read_outer_rank
+from cpulaunch.schedulers.registry import named
 
 HERE = os.uname().nodename
 SLURM = {
@@ -77,6 +78,47 @@ def test_a_step_keeps_to_its_own_nodes_and_cpus():
     environ = {**SRUN, **one_task, "SLURM_CPUS_PER_TASK": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
     assert read_batch(environ).hosts == (("n02", 4),)
     assert read_outer_rank(environ) is None
+
+
+HETEROGENEOUS = {
+    **SLURM,
+    "SLURM_HET_SIZE": "2",
+    "SLURM_JOB_ID_HET_GROUP_0": "41",
+    "SLURM_JOB_NODELIST_HET_GROUP_0": "n[01-02]",
+    "SLURM_JOB_CPUS_PER_NODE_HET_GROUP_0": "8(x2)",
+    "SLURM_JOB_NODELIST_HET_GROUP_1": "big1,n02",
+    "SLURM_JOB_CPUS_PER_NODE_HET_GROUP_1": "8,4",
+}
+
+
+def test_a_heterogeneous_job_has_the_nodes_of_all_components_and_a_step_for_each():
+    hosts = read_batch(HETEROGENEOUS).hosts
+    assert hosts == (("n01", 8), ("n02", 8), ("big1", 8))
+    starts = named("slurm").remote_starts({1: hosts[1], 2: hosts[2]}, lambda *_: [], HETEROGENEOUS)
+    assert [(start.argv[4], start.argv[-1]) for start in starts] == [
+        ("--nodelist=n02", "--het-group=0"),
+        ("--nodelist=big1", "--het-group=1"),
+    ]
+    submitted_from_it = read_batch({**HETEROGENEOUS, "SLURM_JOB_ID": "50"})
+    assert [host.name for host in submitted_from_it.hosts] == ["n01", "n02", "n03"]
+
+
+@pytest.mark.parametrize(
+    ("left", "limit", "used", "seconds"),
+    [
+        ("1:30 L", "?", "?", 5400),
+        ("0:5 E", "120.0/node1", "600 second(s)", 6600),
+        ("1:50 X", "120.0", "600 second(s)", 6600),
+        ("00:05:00 E", "02:00:00", "00:10:00", 6600),
+        ("0:5 E", "-", "600 second(s)", None),
+        ("-", "-", "600 second(s)", None),
+    ],
+)
+def test_lsfs_time_left_is_that_to_the_limit_and_never_an_estimate(tmp_path, left, limit, used, seconds):
+    answers = f"time_left) echo '{left}';; runtimelimit) echo '{limit}';; run_time) echo '{used}';;"
+    (tmp_path / "bjobs").write_text(f'#!/bin/sh\ncase "$3" in {answers} esac')
+    (tmp_path / "bjobs").chmod(0o755)
+    assert named("lsf")("7", {"PATH": str(tmp_path)}).time_left() == seconds
 
 
 def test_a_login_node_is_not_capped_by_the_allocation():

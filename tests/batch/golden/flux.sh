@@ -5,6 +5,7 @@
 # flux: --time-limit=86400s
 # flux: --queue=long
 # flux: --setattr=system.bank=lab
+# flux: --signal=USR1@300s
 
 # Written by cpulaunch batch for Flux.
 cd '/home/ada/my project' || exit
