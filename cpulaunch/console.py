@@ -6,7 +6,11 @@ import contextlib
 import os
 
 
+def line(text: str) -> bytes:
+    return f"cpulaunch: {text}\n".encode(errors="backslashreplace")
+
+
 def say(text: str) -> None:
     # One write, so that the lines of many launchers never tear. A closed stderr must not end a job.
     with contextlib.suppress(OSError):
-        os.write(2, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
+        os.write(2, line(text))

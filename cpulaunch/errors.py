@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 BAD_INPUT = 2
@@ -14,6 +15,18 @@ class UserError(Exception):
     def __init__(self, message: str, status: int = BAD_INPUT) -> None:
         super().__init__(message)
         self.status = status
+
+
+def explained(error: UserError | OSError) -> UserError:
+    """What the system refuses, such as a full disk, is no fault to show a traceback for."""
+    if isinstance(error, UserError):
+        return error
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return UserError("the working directory has been deleted; cd to one that exists")
+    where = f"{shown(str(error.filename), 200)}: " if error.filename else ""
+    return UserError(f"{where}{error.strerror or error}", 1)
 
 
 def shown(text: str, limit: int = 60) -> str:

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 # Like a DataLoader, a rank fails with status 1 when its worker dies.
-STAND_IN = """
+SCRIPT = """
 import os, sys, time
 if os.fork() == 0:
     time.sleep(600)
@@ -92,11 +92,11 @@ def main():
     args = parser.parse_args()
     wrong = 0
     with tempfile.TemporaryDirectory() as folder:
-        stand_in = Path(folder, "stand_in.py")
-        stand_in.write_text(STAND_IN)
+        script = Path(folder, "script.py")
+        script.write_text(SCRIPT)
         training = [str(Path(__file__).parent / "workloads/train.py"), "loader", "--seconds", "600"]
         for seed in range(args.seed, args.seed + args.count):
-            if problem := one_fault(seed, *((training, 10) if args.torch else ([str(stand_in)], 0.4))):
+            if problem := one_fault(seed, *((training, 10) if args.torch else ([str(script)], 0.4))):
                 wrong += 1
                 print(problem, flush=True)
     print(f"{args.count} faults, {wrong} wrong")

@@ -32,7 +32,7 @@ def plan(
         return
     whole = job.plan
     if needs_cluster(job):
-        from cpulaunch.cluster.stage import describe
+        from cpulaunch.cluster.start import describe
 
         whole = describe(job)
     if as_json:

@@ -5,26 +5,32 @@ from __future__ import annotations
 import os
 import secrets
 import signal
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cpulaunch.cluster import messages, network
-from cpulaunch.cluster.assignment import Assignment
-from cpulaunch.cluster.fleet import Fleet
-from cpulaunch.cluster.layout import Site, common_meeting
-from cpulaunch.cluster.link import STOP_SIGNALS, TICK_SECONDS, Clock, Inbox, Link
-from cpulaunch.cluster.messages import Verdict
-from cpulaunch.console import say
+from cpulaunch.cluster.agent import Agent, Assignment
+from cpulaunch.cluster.layout import Site, static_rendezvous
+from cpulaunch.cluster.link import TICK_SECONDS, Clock, Link, send_heartbeats
+from cpulaunch.cluster.messages import JobEnded
+from cpulaunch.cluster.remote import RemoteAgents
 from cpulaunch.launch.job import Job
+from cpulaunch.launch.supervisor import Supervisor
+from cpulaunch.process import signals
 from cpulaunch.schedulers.allocation import node_grant
+from cpulaunch.schedulers.hosts import own_name, own_position, same_host
+from cpulaunch.schedulers.registry import named
 
-# A scheduler signals the head and every agent. What arrives from different senders this close is one signal.
-SAME_SIGNAL_SECONDS = 3.0
-LISTED_HOSTS = 5
+_LISTED_HOSTS = 5
+_OWN_IDENTITY = "head"
 
 
 @dataclass
-class _Agent:
+class _Peer:
+    """An agent, as the head knows it."""
+
     rank: int
     port: int
     heard: float
@@ -33,145 +39,162 @@ class _Agent:
     ended: bool = False
 
 
+def _own_rank(job: Job, sites: Sequence[Site]) -> int | None:
+    """The node rank of this machine, if it is among the sites."""
+    batch = job.situation.batch
+    if batch and not job.settings.hostfile and named(batch.scheduler).shell_is_on_a_node:
+        return 0
+    position = own_position([site.host for site in sites], job.environ)
+    if position is None and job.settings.hostfile:
+        names = (site.host.name.rpartition("@")[2] for site in sites)
+        position = next((rank for rank, name in enumerate(names) if network.is_own_address(name)), None)
+    return position
+
+
 class Head:
-    def __init__(self, job: Job, sites: Sequence[Site]) -> None:
-        self._job, self._sites = job, sites
-        self._meeting = common_meeting(job.settings, "", len(sites))
-        self._inbox, self._clock = Inbox(), Clock()
-        self._fleet = Fleet(job, sites, self._inbox)
-        self._agents: dict[Link, _Agent] = {}
+    def __init__(self, supervisor: Supervisor, job: Job, sites: Sequence[Site]) -> None:
+        self._supervisor, self._job, self._sites = supervisor, job, sites
+        self._rendezvous = static_rendezvous(job.settings, "", len(sites))
+        self._own_rank = _own_rank(job, sites)
+        names = [
+            site.host.name.rpartition("@")[2] for site in sites if same_host(site.host.name, own_name(job.environ))
+        ]
+        self._remote = RemoteAgents(supervisor, job, names)
+        self._clock = Clock()
+        self._awaited: dict[str, int] = {}  # node ranks, by the identity that an agent will give
+        self._peers: dict[Link, _Peer] = {}
         self._finished: set[int] = set()
         self._assigned = False
         self._held_signals: list[int] = []
-        self._recent_signals: dict[int, tuple[float, set[object]]] = {}
+        self._deduplicator = signals.Deduplicator()
         self._said = {note.text for note in job.plan.notes}
-        self._last_check = 0.0
-        self._unexplained: set[int] = set()
-        self._failure: Verdict | None = None
+        self._failure: JobEnded | None = None
 
-    def run(self) -> Verdict:
-        self._inbox.catch_signals()
+    def run(self) -> JobEnded:
+        supervisor = self._supervisor
+        supervisor.signal_job = partial(self._signal, None)
         try:
-            self._fleet.start()
-            while not self._is_over():
-                self._take(*self._inbox.get())
-                if self._clock.now() - self._last_check >= TICK_SECONDS:
-                    self._check()
+            hosts = {rank: site.host for rank, site in enumerate(self._sites) if rank != self._own_rank}
+            self._awaited = self._remote.start(hosts, self._listen)
+            if self._own_rank is not None:
+                self._awaited[_OWN_IDENTITY] = self._own_rank
+                ours, theirs = map(Link, socket.socketpair())
+                self._listen(ours)
+                Agent(supervisor, theirs, _OWN_IDENTITY, self._rendezvous.node_timeout, self._own_job, theirs.send)
+            send_heartbeats(self._peers)
+            supervisor.call_every(TICK_SECONDS, self._check)
+            supervisor.run_until(self._is_over)
         finally:
-            for link in self._agents:
+            for link in self._peers:
                 link.hang_up()
-            self._fleet.close(self._finished)
-        return self._failure or Verdict(0)
+            self._remote.close(self._finished)
+        return self._failure or JobEnded(0)
+
+    def _own_job(self, assignment: Assignment) -> Job:
+        return self._job.replanned(
+            self._job.situation._replace(environ=assignment.environ), ddp=assignment.settings.ddp
+        )
 
     def _is_over(self) -> bool:
-        return bool(self._assigned or self._failure) and all(agent.ended for agent in self._agents.values())
+        return bool(self._assigned or self._failure) and all(peer.ended for peer in self._peers.values())
 
-    def _take(self, sender: object, message: object) -> None:
-        if isinstance(sender, Link) and sender in self._agents:
-            self._take_from_agent(sender, message)
-        elif isinstance(sender, Link) and isinstance(message, messages.Hello):
-            self._welcome(sender, message)
+    def _listen(self, link: Link) -> None:
+        link.listen(partial(self._supervisor.post, self._take, link))
+
+    def _take(self, link: Link, message: object) -> None:
+        if isinstance(message, messages.Hello):
+            self._welcome(link, message)
+        if (peer := self._peers.get(link)) is None:
+            return
+        peer.heard = self._clock.now()
         if isinstance(message, messages.Signal):
-            self._signal(message.number, sender)
-
-    def _take_from_agent(self, link: Link, message: object) -> None:
-        agent = self._agents[link]
-        agent.heard = self._clock.now()
-        if isinstance(message, messages.Notice) and message.text not in self._said:
+            self._signal(link, message.number)
+        elif isinstance(message, messages.Notice) and message.text not in self._said:
             self._said.add(message.text)
-            say(message.text)
-        elif isinstance(message, Verdict):
-            agent.ended = True
-            self._finished.add(agent.rank)
+            self._supervisor.say(message.text)
+        elif isinstance(message, JobEnded):
+            peer.ended = True
+            self._finished.add(peer.rank)
             link.hang_up()
             if message.status:
                 self._fail(message)
-        elif isinstance(message, messages.Closed) and not agent.ended:
-            self._lose(agent, "its launcher has died, or the connection broke")
+        elif isinstance(message, messages.Closed) and not peer.ended:
+            self._lose(peer, "its launcher has died, or the connection broke")
 
     def _welcome(self, link: Link, hello: messages.Hello) -> None:
-        rank = self._fleet.ranks.pop(hello.identity, None)
+        rank = self._awaited.pop(hello.identity, None)
         if rank is None or self._failure:
-            link.send(Verdict(0))
+            link.send(JobEnded(0))
             return
-        self._agents[link] = _Agent(rank, hello.port, self._clock.now(), link.own_address, link.peer_address)
-        if len(self._agents) == len(self._sites):
+        self._peers[link] = _Peer(rank, hello.port, self._clock.now(), *link.addresses())
+        if len(self._peers) == len(self._sites):
             self._assign()
 
     def _assign(self) -> None:
-        job, master = self._job, next(agent for agent in self._agents.values() if agent.rank == 0)
+        job, master = self._job, next(peer for peer in self._peers.values() if peer.rank == 0)
         batch = job.situation.batch
         run_id = job.settings.rdzv_id or (batch and batch.job_id) or secrets.token_hex(8)
         umask = os.umask(0o077)
         os.umask(umask)
-        for link, agent in self._agents.items():
-            site = self._sites[agent.rank]
-            # Where the master shares the head's machine, each node reaches it as it reached the head.
-            beside_head = self._fleet.own_rank == 0 or network.is_loopback(master.address)
-            meeting = replace(
-                self._meeting,
-                host=job.settings.master_addr or (agent.own_address if beside_head else master.address),
+        # Where the master shares the head's machine, each node reaches it as it reached the head.
+        beside_head = self._own_rank == 0 or network.is_loopback(master.address)
+        for link, peer in self._peers.items():
+            site = self._sites[peer.rank]
+            rendezvous = replace(
+                self._rendezvous,
+                host=job.settings.master_addr or (peer.own_address if beside_head else master.address),
                 port=job.settings.master_port or master.port,
                 run_id=run_id,
-                node_rank=agent.rank,
+                node_rank=peer.rank,
                 name=site.host.name,
             )
             settings = replace(job.settings, ddp=site.ddp, python=job.python)
             environ = {**job.environ, **node_grant(batch, site.host, job.environ)}
-            link.send(Assignment(settings, job.target, environ, job.extra_env, os.getcwd(), umask, meeting))
+            link.send(Assignment(settings, job.target, environ, job.extra_env, os.getcwd(), umask, rendezvous))
         self._assigned = True
-        self._fleet.forget_secret()
+        self._remote.forget_secret()
         for number in self._held_signals:
             self._broadcast(messages.Signal(number))
 
-    def _signal(self, number: int, sender: object) -> None:
-        now = self._clock.now()
-        since, senders = self._recent_signals.get(number, (0.0, set()))
-        if senders and sender not in senders and now - since < SAME_SIGNAL_SECONDS:
-            senders.add(sender)
-            return
-        self._recent_signals[number] = (now, {sender})
+    def _signal(self, sender: Link | None, number: int) -> None:
         if signal.getsignal(number) is signal.SIG_IGN:  # nohup
+            return
+        if number in signals.STOP_OR_WARNING and not self._deduplicator.is_new(number, sender):
             return
         if self._assigned:
             self._broadcast(messages.Signal(number))
-        elif number in STOP_SIGNALS:
-            self._fail(Verdict(128 + number))
+        elif number in signals.STOP or number == signal.SIGKILL:
+            self._fail(JobEnded(128 + number))
         else:
             self._held_signals.append(number)
 
     def _check(self) -> None:
-        self._last_check = now = self._clock.now()
-        self._broadcast(messages.Alive())
-        for agent in self._agents.values():
-            if not agent.ended and now - agent.heard > self._meeting.node_timeout:
-                self._lose(agent, f"it has not answered for {self._meeting.node_timeout:g} s")
-        if not self._assigned:
-            self._check_arrivals(now)
-
-    def _check_arrivals(self, now: float) -> None:
-        missing = set(self._fleet.ranks.values())
-        ended = {rank: cause for rank, cause in self._fleet.ended() if rank in missing}
-        # Only on the second look, by when the command's last words have been read.
-        for rank in sorted(self._unexplained & ended.keys()):
-            self._fail(Verdict(1, f"could not start on {self._sites[rank].host.name}: {ended[rank]}"))
-        self._unexplained = set(ended)
-        if now > self._meeting.join_timeout:
+        now, timeout = self._clock.now(), self._rendezvous.node_timeout
+        for peer in self._peers.values():
+            if not peer.ended and now - peer.heard > timeout:
+                self._lose(peer, f"it has not answered for {timeout:g} s")
+        if self._assigned:
+            return
+        missing = set(self._awaited.values())
+        for rank, cause in self._remote.ended():
+            if rank in missing:
+                self._fail(JobEnded(1, f"could not start on {self._sites[rank].host.name}: {cause}"))
+        if now > self._rendezvous.join_timeout:
             names = [self._sites[rank].host.name for rank in sorted(missing)]
-            listed = ", ".join(names[:LISTED_HOSTS]) + (", ..." if len(names) > LISTED_HOSTS else "")
-            text = f"{listed} did not arrive within {self._meeting.join_timeout:g} s"
-            self._fail(Verdict(1, f"{text}; check the way there and back, or raise --join-timeout"))
+            listed = ", ".join(names[:_LISTED_HOSTS]) + (", ..." if len(names) > _LISTED_HOSTS else "")
+            text = f"{listed} did not arrive within {self._rendezvous.join_timeout:g} s"
+            self._fail(JobEnded(1, f"{text}; check the way there and back, or raise --join-timeout"))
 
-    def _lose(self, agent: _Agent, cause: str) -> None:
-        agent.ended = True
-        self._fail(Verdict(1, f"lost node {agent.rank} ({self._sites[agent.rank].host.name}): {cause}"))
+    def _lose(self, peer: _Peer, cause: str) -> None:
+        peer.ended = True
+        self._fail(JobEnded(1, f"lost node {peer.rank} ({self._sites[peer.rank].host.name}): {cause}"))
 
-    def _fail(self, verdict: Verdict) -> None:
+    def _fail(self, result: JobEnded) -> None:
         if self._failure is None:
-            self._failure = verdict
-            self._broadcast(verdict)
+            self._failure = result
+            self._broadcast(result)
 
     def _broadcast(self, message: object) -> None:
-        for link, agent in self._agents.items():
-            if not agent.ended:
+        for link, peer in self._peers.items():
+            if not peer.ended:
                 link.send(message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from cpulaunch.cluster.hostfile import read_hostfile
-from cpulaunch.cluster.messages import Meeting
+from cpulaunch.cluster.messages import Rendezvous
 from cpulaunch.errors import UserError
 from cpulaunch.formatting import counted
 from cpulaunch.launch.job import Job
@@ -75,7 +75,7 @@ def idle_notes(job: Job, sites: list[Site]) -> list[Note]:
     return [Note("idle-nodes", text, warning=True)]
 
 
-def meeting_from(settings: Settings, name: str) -> Meeting:
+def rendezvous_from(settings: Settings, name: str) -> Rendezvous:
     """From torchrun's flags, for a launcher that was started on each node."""
     least, most = settings.nnodes or (1, 1)
     rank = settings.node_rank
@@ -89,7 +89,7 @@ def meeting_from(settings: Settings, name: str) -> Meeting:
     options = rendezvous_options(settings.rdzv_conf or "")
     host, port = _endpoint(settings, options, STATIC_PORT if backend == "static" else C10D_PORT)
     return replace(
-        common_meeting(settings, name, most),
+        static_rendezvous(settings, name, most),
         backend=backend,
         host=host,
         port=port,
@@ -99,13 +99,13 @@ def meeting_from(settings: Settings, name: str) -> Meeting:
     )
 
 
-def common_meeting(settings: Settings, name: str, nodes: int) -> Meeting:
-    """A static meeting that still lacks its place."""
+def static_rendezvous(settings: Settings, name: str, nodes: int) -> Rendezvous:
+    """A static rendezvous that still lacks its place."""
     options = rendezvous_options(settings.rdzv_conf or "")
     timeout = options.get("join_timeout") or options.get("timeout")
     if timeout and not timeout.isdecimal():
         raise UserError(f"--rdzv-conf: the timeout {timeout!r} is not a number; give whole seconds")
-    return Meeting(
+    return Rendezvous(
         backend="static",
         host="",
         port=0,

@@ -1,53 +1,27 @@
-"""Messages between a job's processes. Each link feeds one inbox, so that one loop sees every event."""
+"""Connections between a job's processes, which carry the objects of `messages`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import queue
-import signal
 import socket
-import subprocess
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from cpulaunch.cluster.messages import Alive, Closed, Signal
+from cpulaunch.cluster.messages import Closed, Heartbeat
+from cpulaunch.model import LOOPBACK
 
 ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-FORWARDED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 TICK_SECONDS = 0.5
-HANDSHAKE_SECONDS = 20.0
-
-
-class Inbox:
-    """Events as (sender, message). A signal to this process has no sender."""
-
-    def __init__(self) -> None:
-        self._events: queue.SimpleQueue[tuple[object, object]] = queue.SimpleQueue()
-
-    def put(self, sender: object, message: object) -> None:
-        self._events.put((sender, message))
-
-    def get(self, timeout: float = TICK_SECONDS) -> tuple[object, object]:
-        """The next event, or (None, None) when there was none in time."""
-        try:
-            return self._events.get(timeout=timeout)
-        except queue.Empty:
-            return None, None
-
-    def catch_signals(self, *, even_ignored: bool = False) -> None:
-        for number in FORWARDED_SIGNALS:
-            if even_ignored or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda caught, _: self.put(None, Signal(caught)))
+_HANDSHAKE_SECONDS = 20.0
 
 
 class Link:
-    """One end of a connection. Sending to a peer that has gone is no error: the inbox gets `Closed`."""
+    """One end of a connection. Sending to a peer that has gone is no error: the listener gets `Closed`."""
 
     def __init__(self, channel: socket.socket) -> None:
         channel.settimeout(None)
@@ -57,22 +31,17 @@ class Link:
         self._sending = threading.Lock()
         self._closed = threading.Event()
 
-    @classmethod
-    def inherited(cls, descriptor: str) -> Link:
-        return cls(socket.socket(fileno=int(descriptor)))
-
-    @property
-    def own_address(self) -> str:
-        return str(self._channel.getsockname()[0]).removeprefix("::ffff:")
-
-    @property
-    def peer_address(self) -> str:
-        return str(self._channel.getpeername()[0]).removeprefix("::ffff:")
+    def addresses(self) -> tuple[str, str]:
+        """Ours and the peer's."""
+        if self._channel.family == socket.AF_UNIX:
+            return LOOPBACK, LOOPBACK
+        own, peer = self._channel.getsockname()[0], self._channel.getpeername()[0]
+        return own.removeprefix("::ffff:"), peer.removeprefix("::ffff:")
 
     def authenticate(self, secret: str, *, listening: bool) -> bool:
         """Both ends prove that they know the job's secret, before either unpickles anything."""
         steps = [deliver_challenge, answer_challenge]
-        deadline = threading.Timer(HANDSHAKE_SECONDS, self.hang_up)
+        deadline = threading.Timer(_HANDSHAKE_SECONDS, self.hang_up)
         deadline.daemon = True
         deadline.start()
         try:
@@ -94,26 +63,19 @@ class Link:
         except (EOFError, OSError):
             return Closed()
 
-    def feed(self, inbox: Inbox) -> None:
-        threading.Thread(target=self.pump, args=(inbox,), daemon=True).start()
+    def listen(self, take: Callable[[object], None]) -> None:
+        """A thread passes each message to `take`, and `Closed` last."""
 
-    def pump(self, inbox: Inbox) -> None:
-        message = None
-        while not isinstance(message, Closed):
-            message = self.receive()
-            inbox.put(self, message)
-        self._closed.set()
+        def pump() -> None:
+            message = None
+            while not isinstance(message, Closed):
+                take(message := self.receive())
+            self._closed.set()
 
-    def keep_alive(self) -> None:
-        def beat() -> None:
-            while True:
-                self.send(Alive())
-                time.sleep(TICK_SECONDS)
+        threading.Thread(target=pump, daemon=True).start()
 
-        threading.Thread(target=beat, daemon=True).start()
-
-    def finish(self, patience: float) -> None:
-        """Waits for the peer to hang up first: closing on unread data would reset what was just sent."""
+    def wait_for_hang_up(self, patience: float | None = None) -> None:
+        """Closing first, on unread data, would reset what was just sent."""
         self._closed.wait(patience)
 
     def hang_up(self) -> None:
@@ -126,30 +88,22 @@ class Link:
         self._channel.close()
 
 
-def start_helper(
-    python: str,
-    module: str,
-    inbox: Inbox,
-    environ: Mapping[str, str],
-    *,
-    descriptors: tuple[int, ...] = (),
-    **popen: Any,
-) -> tuple[subprocess.Popen[bytes], Link]:
-    """Runs `main([link, *descriptors])` of a cluster module in a new process, out of the terminal's reach."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        passed = (theirs.fileno(), *descriptors)
-        command = [python, ENTRY, module, *map(str, passed)]
-        process = subprocess.Popen(command, env=environ, pass_fds=passed, start_new_session=True, **popen)
-    link = Link(ours)
-    link.feed(inbox)
-    return process, link
+def send_heartbeats(links: Iterable[Link]) -> None:
+    """From a thread, so that they go on while the supervisor waits for a slow scheduler or disk."""
+
+    def beat() -> None:
+        while True:
+            for link in list(links):
+                link.send(Heartbeat())
+            time.sleep(TICK_SECONDS)
+
+    threading.Thread(target=beat, daemon=True).start()
 
 
 class Clock:
     """Seconds for which this process was running, so that a suspended job does not wake to find all lost."""
 
-    LONGEST_STEP = 3.0
+    _LONGEST_STEP = 3.0
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -157,6 +111,6 @@ class Clock:
 
     def now(self) -> float:
         current = time.monotonic()
-        self._seconds += min(current - self._last_read, self.LONGEST_STEP)
+        self._seconds += min(current - self._last_read, self._LONGEST_STEP)
         self._last_read = current
         return self._seconds

@@ -1,16 +1,17 @@
-"""What a job's processes tell each other. The user's Python loads this too: standard library only.
+"""What a job's processes tell each other. The user's Python loads this too, and may have none of our dependencies.
 
-head ── TCP ── agent on each node ─┬─ rendezvous process (torch's elastic agent)
-                                   └─ supervisor of this round's ranks
+head ── agent on each node ── rendezvous process (torch's elastic agent)
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from cpulaunch.model import RankGroup
+
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where and how one node meets the others."""
 
     backend: str
@@ -29,7 +30,7 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Join:
-    meeting: Meeting
+    rendezvous: Rendezvous
     ranks: int
     role: str
     max_restarts: int
@@ -37,13 +38,7 @@ class Join:
 
 @dataclass(frozen=True)
 class StartRanks:
-    master_addr: str
-    master_port: int
-    world_size: int
-    first_rank: int
-    node_rank: int
-    nodes: int
-    restart_count: int
+    group: RankGroup
     own_address: str | None
 
 
@@ -78,7 +73,7 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Alive:
+class Heartbeat:
     pass
 
 
@@ -88,7 +83,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class JobEnded:
     """How the whole job ended. From the head, an order to end it so."""
 
     status: int
@@ -97,7 +92,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Hello:
-    """An agent's first word: which node it is, and a port that it keeps free in case it is the master."""
+    """An agent's first message: which node it is, and a port that it keeps free in case it is the master."""
 
     identity: str
     port: int

@@ -7,7 +7,6 @@ import ipaddress
 import socket
 from collections.abc import Mapping
 
-LOOPBACK = "127.0.0.1"
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
@@ -57,24 +56,3 @@ def interface_variables(address: str | None, environ: Mapping[str, str]) -> dict
     address = address and source_address(address)
     name = interfaces_by_address().get(address) if address else None
     return {variable: name for variable in INTERFACE_VARIABLES if name and not environ.get(variable)}
-
-
-def any_address_socket() -> socket.socket:
-    """An unbound TCP socket that will take IPv4 and, where the machine has it, IPv6."""
-    if not socket.has_dualstack_ipv6():
-        return socket.socket()
-    channel = socket.socket(socket.AF_INET6)
-    channel.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    return channel
-
-
-def reserve_port(preferred: int = 0) -> socket.socket:
-    """Holds a port: the kernel gives it to nobody else, yet a c10d store can listen on it."""
-    holder = any_address_socket()
-    try:
-        holder.bind(("", preferred))
-    except OSError:
-        holder.bind(("", 0))
-    # Set after binding, so that the bind above fails on a port that another job holds in this way.
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return holder

@@ -9,14 +9,15 @@ import socket
 import time
 from collections.abc import Iterable
 
-from cpulaunch.cluster import cards, network
+from cpulaunch.cluster import network, shared_files
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
-from cpulaunch.model import OuterRank
+from cpulaunch.model import LOOPBACK, OuterRank
+from cpulaunch.process.ports import Reservation
 from cpulaunch.schedulers.launchers import mpi_launchers
 from cpulaunch.schedulers.registry import present
 
-CARD_SECONDS = 60.0
+ADDRESS_SECONDS = 60.0
 CALL_BACK_SECONDS = 30.0
 
 
@@ -34,26 +35,28 @@ def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
         elif outer.launcher == "srun" and not one_node:
             address = _node_address(address, job)
     variables = {name: value for name, value in (("MASTER_ADDR", address), ("MASTER_PORT", port)) if value}
-    own = network.LOOPBACK if one_node else settings.local_addr or _own_address(job, outer, address)
+    own = LOOPBACK if one_node else settings.local_addr or _own_address(job, outer, address)
     return {**variables, **network.interface_variables(own, job.environ)}
 
 
 def _from_rank_zero(job: Job, outer: OuterRank, address: str | None, port: str, any_port: bool) -> tuple[str, str]:
-    """Rank 0 leaves a card for each rank. Its reader removes it, so the next launch finds no stale one."""
+    """Rank 0 leaves a file for each rank. Its reader removes it, so the next launch finds no stale one."""
     name = outer.env.get("TORCHELASTIC_RUN_ID") or f"{outer.launcher}-{outer.env.get('MASTER_PORT', port)}"
     with contextlib.suppress(OSError):
-        folder = cards.folder(job.environ)
+        folder = shared_files.folder(job.environ)
         if outer.rank == 0:
             address = address or _address_to_publish()
-            cards.remove_stale(folder)
+            shared_files.remove_stale(folder)
             offered = str(_hold_port(int(port))) if any_port else port
             for rank in range(1, outer.world_size):
-                cards.write(os.path.join(folder, f"{name}.{rank}"), f"{address} {offered}")
+                shared_files.write(os.path.join(folder, f"{name}.{rank}"), f"{address} {offered}")
             return address, offered
         path = os.path.join(folder, f"{name}.{outer.rank}")
-        if os.access(folder, os.W_OK) and (card := cards.read(path, min(CARD_SECONDS, job.settings.join_timeout))):
-            cards.remove(path)
-            address, _, port = card.partition(" ")
+        if os.access(folder, os.W_OK) and (
+            text := shared_files.read(path, min(ADDRESS_SECONDS, job.settings.join_timeout))
+        ):
+            shared_files.remove(path)
+            address, _, port = text.partition(" ")
     if address is None:
         # No error, since the script may not need a master at all.
         say("rank 0 could not pass on its address through a shared home folder; give --master-addr")
@@ -62,10 +65,10 @@ def _from_rank_zero(job: Job, outer: OuterRank, address: str | None, port: str, 
 
 def _hold_port(preferred: int) -> int:
     """The socket stays open across the exec, so the port is this job's until torch listens on it."""
-    holder = network.reserve_port(preferred)
-    port: int = holder.getsockname()[1]
-    os.set_inheritable(holder.detach(), True)
-    return port
+    reservation = Reservation(preferred, or_any=True)
+    with contextlib.suppress(OSError):  # it is closed where it cannot be shared
+        os.set_inheritable(reservation.socket.detach(), True)
+    return reservation.port
 
 
 def _address_to_publish() -> str:
@@ -75,9 +78,9 @@ def _address_to_publish() -> str:
     beside_mpiexec = any(os.path.basename(words[0]).startswith("mpi") for words in launchers.values())
     deadline = time.monotonic() + (CALL_BACK_SECONDS if beside_mpiexec and len(own) > 1 else 0)
     while not (used := _addresses_in_use(launchers, own)) and time.monotonic() < deadline:
-        time.sleep(cards.POLL_SECONDS)
+        time.sleep(shared_files.POLL_SECONDS)
     named = (address for _, address in network.resolve(socket.gethostname()) if address in own)
-    return next(itertools.chain(used, named, own), network.LOOPBACK)
+    return next(itertools.chain(used, named, own), LOOPBACK)
 
 
 def _addresses_in_use(pids: Iterable[int], own: list[str]) -> list[str]:

@@ -1,107 +1,174 @@
-"""Runs a plan's ranks under the supervisor."""
+"""One node's ranks: they start together, and the first failure stops them all."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import socket
-from collections.abc import Callable, Iterator
+import signal
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import BinaryIO
 
 from cpulaunch._hook.rank_checks import EXIT_SOLO
-from cpulaunch.console import say
-from cpulaunch.errors import UserError
-from cpulaunch.launch.child import Child
+from cpulaunch.errors import UserError, explained, shown
+from cpulaunch.launch.execute import execute
+from cpulaunch.launch.failure import Failure, oom_kills
 from cpulaunch.launch.job import Job
-from cpulaunch.launch.keeper import supervise
-from cpulaunch.launch.supervisor import Outcome
+from cpulaunch.launch.scripts import Script, Scripts
+from cpulaunch.launch.supervisor import Supervisor
 from cpulaunch.model import LOOPBACK, RankGroup
+from cpulaunch.process import signals, tree
+from cpulaunch.process.child import Command, allow_children
+from cpulaunch.process.output import Stream
+from cpulaunch.process.ports import Reservation
 
-__all__ = ["Outcome", "RankGroup", "reserved_port", "run_on_one_node", "run_ranks"]
-
-
-def run_ranks(
-    job: Job,
-    world: RankGroup | None,
-    orders_fd: int | None = None,
-    on_failure: Callable[[int, str], None] | None = None,
-    attempt: int = 0,
-) -> Outcome:
-    """Starts this node's ranks once, as part of `world`; without one, as independent processes."""
-    settings, ranks = job.settings, job.plan.ranks
-    several = len(ranks) > 1 or (world is not None and world.size > 1)
-    # Where torch's @record writes a traceback. The rank prints it too, so only --log-dir keeps the file.
-    temporary = f"{ranks[0].env.get('TMPDIR') or job.environ.get('TMPDIR') or '/tmp'}/{os.urandom(8).hex()}-"
-    error_stem = os.path.join(os.path.abspath(settings.log_dir), "") if settings.log_dir else temporary
-    children = []
-    for index, rank in enumerate(ranks):
-        number = world.first_rank + index if world else rank.rank
-        variables = world.variables(index, len(ranks), settings.role, settings.max_restarts) if world else {}
-        if world:
-            variables["TORCHELASTIC_ERROR_FILE"] = f"{error_stem}rank{number}.error.json"
-        # Behind a pipe, Python would hold its output back.
-        variables = {
-            "PYTHONUNBUFFERED": job.environ.get("PYTHONUNBUFFERED", "1"),
-            **variables,
-            **job.extra_env,
-        }
-        label = f"{'instance' if job.plan.mode == 'instances' else 'rank'} {number}"
-        children.append(
-            Child(
-                label,
-                rank.argv,
-                job.environment(rank, variables),
-                rank,
-                tag=f"[{number}] " if settings.tag and several else "",
-                shown=settings.show_ranks is None or index in settings.show_ranks,
-                stdin=index == 0 and (world is None or number == 0),
-            )
-        )
-    attempt = world.restart_count if world else attempt
-    outcome = supervise(children, settings, orders_fd, on_failure, attempt, job.situation.batch is not None)
-    for child in children if world and not settings.log_dir else ():
-        with contextlib.suppress(OSError):
-            os.remove(child.env["TORCHELASTIC_ERROR_FILE"])
-    return outcome
+# A rank that fails closes its connections first and exits last, so its peers can die before it does.
+_CAUSE_SECONDS = 5.0
+_LINGER_SECONDS = 1.0
+_LINGER_POLL_SECONDS = 0.02
 
 
-@contextlib.contextmanager
-def reserved_port(wanted: int | None = None) -> Iterator[int]:
-    """A port that nobody else is given while we hold it.
+class Ranks:
+    """Runs them once, and leaves no process behind. Without a `group` they are independent instances."""
 
-    It stays bound but does not listen. The kernel then picks it for no other socket, yet torch's store,
-    which asks for it by number and with SO_REUSEADDR, may listen on it.
-    """
-    try:
-        holder = socket.socket(socket.AF_INET6)
-        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    except OSError:
-        holder = socket.socket()
-    with holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        job: Job,
+        group: RankGroup | None,
+        attempt: int,
+        on_failure: Callable[[Failure], None] | None = None,
+        on_end: Callable[[int], None] | None = None,
+    ) -> None:
+        """`on_failure` is called as soon as the first is known, and `on_end` with the status."""
+        self._supervisor, self._job, self._group = supervisor, job, group
+        self._on_failure, self._on_end = on_failure, on_end
+        self._oom_kills = oom_kills()
+        self._streams: list[Stream] = []
+        self._temporary_files: list[str] = []
+        self._failures: list[Failure] = []
+        self._first: Failure | None = None
+        self._aborted = False
+        self.scripts = Scripts(supervisor, job.settings.grace)
+        self.status: int | None = None
+        allow_children(len(job.plan.ranks))
+        commands = [self._command(index, attempt) for index in range(len(job.plan.ranks))]
         try:
-            holder.bind(("", wanted or 0))
-        except OSError as error:
-            raise UserError(f"--master-port {wanted}: {error.strerror}; leave it out to get a free port") from None
-        port: int = holder.getsockname()[1]
-        if os.uname().sysname != "Linux":
-            holder.close()  # BSD sockets do not share a port that way
-        yield port
+            for command in commands:
+                self.scripts.start(command, self._ended)
+        except UserError:
+            self._aborted, self._on_end = True, None
+            self.scripts.signal(signal.SIGKILL)
+            raise
+
+    def abort(self) -> None:
+        """Stops them for a cause that lies elsewhere, so their deaths are no failures."""
+        self._aborted = True
+        self.scripts.stop()
+
+    def _command(self, index: int, attempt: int) -> Command:
+        job, group, output = self._job, self._group, self._supervisor.output
+        settings, ranks, rank = job.settings, job.plan.ranks, job.plan.ranks[index]
+        number = group.first_rank + index if group else rank.rank
+        label = f"{'instance' if job.plan.mode == 'instances' else 'rank'} {number}"
+        # Behind a pipe, Python would hold its output back.
+        variables = {"PYTHONUNBUFFERED": job.environ.get("PYTHONUNBUFFERED", "1")}
+        if group:
+            variables.update(group.variables(index, len(ranks), settings.role, settings.max_restarts))
+            variables["TORCHELASTIC_ERROR_FILE"] = self._error_file(number)
+        environment = job.environment(rank, {**variables, **job.extra_env})
+        tag = f"[{number}] " if settings.tag and (group.size if group else len(ranks)) > 1 else ""
+        is_shown = settings.show_ranks is None or index in settings.show_ranks
+        logs = _open_logs(settings.log_dir, label, attempt)
+        out, err = (
+            Stream(sink if is_shown else None, tag, log) for sink, log in zip((output.stdout, output.stderr), logs)
+        )
+        self._streams += [out, err]
+        run = partial(execute, rank.argv, environment, rank, settings.quiet or index > 0)
+        # DDP ranks share stdin, as under torchrun: any of them may be at a breakpoint.
+        return Command(label, run, (0 if group or index == 0 else None, out, err))
+
+    def _error_file(self, number: int) -> str:
+        """Where torch's @record writes a traceback. The rank prints it too, so only --log-dir keeps the file."""
+        job, name = self._job, f"rank{number}.error.json"
+        if job.settings.log_dir:
+            return os.path.join(os.path.abspath(job.settings.log_dir), name)
+        folder = job.plan.ranks[0].env.get("TMPDIR") or job.environ.get("TMPDIR") or "/tmp"
+        self._temporary_files.append(f"{folder}/{os.urandom(8).hex()}-{name}")
+        return self._temporary_files[-1]
+
+    def _ended(self, script: Script) -> None:
+        status, stop_signals = signals.shell_status(script.code), self.scripts.stop_signals
+        if status and not self._aborted and self._first is None:
+            expected = bool(stop_signals) and status - 128 in (*stop_signals, signal.SIGKILL)
+            out_of_memory = oom_kills() > self._oom_kills
+            self._failures.append(Failure(script.label, status, script.first.streams, expected, out_of_memory))
+            self._supervisor.call_later(_CAUSE_SECONDS * self._failures[-1].lost_a_peer, self._name_the_cause)
+        if not self.scripts.running:
+            self._name_the_cause()
+            self._finish(time.monotonic() + (0 if self._first else _LINGER_SECONDS))
+
+    def _name_the_cause(self) -> None:
+        if self._first is None and self._failures:
+            self._first = min(self._failures, key=lambda failure: failure.lost_a_peer)
+            if self._on_failure:
+                self._on_failure(self._first)
+            self.scripts.stop()
+
+    def _finish(self, deadline: float) -> None:
+        """Helpers such as `tee` or a log uploader get a moment to finish after the last rank."""
+        supervisor = self._supervisor
+        if time.monotonic() < deadline and tree.descendants(os.getpid(), sparing=supervisor.children):
+            supervisor.call_later(_LINGER_POLL_SECONDS, partial(self._finish, deadline))
+            return
+        tree.kill_descendants(sparing=supervisor.children)
+        supervisor.output.drain(self._streams, close=True)
+        for path in self._temporary_files:
+            with contextlib.suppress(OSError):
+                os.remove(path)
+        if self._first and not self._first.expected:
+            supervisor.say(self._first.report)
+        self.status = self._first.status if self._first else 0
+        if self._on_end:
+            self._on_end(self.status)
 
 
-def run_on_one_node(job: Job) -> int:
-    settings = job.settings
+def _open_logs(folder: str | None, label: str, attempt: int) -> list[BinaryIO | None]:
+    """For stdout and stderr. They are appended to, so that no run costs an earlier one its log."""
+    if folder is None:
+        return [None, None]
+    stem = os.path.join(folder, label.replace(" ", "") + (f".restart{attempt}" if attempt else ""))
+    try:
+        os.makedirs(folder, exist_ok=True)
+        return [open(f"{stem}.{ending}", "ab", buffering=0) for ending in ("out", "err")]
+    except OSError as error:
+        cause = explained(error) if isinstance(error, FileNotFoundError) else f"{error.strerror}; choose another"
+        raise UserError(f"--log-dir: cannot write in {shown(folder, 200)}: {cause}") from None
+
+
+def run_on_one_node(job: Job, supervisor: Supervisor) -> int:
+    settings, is_ddp = job.settings, job.plan.mode == "ddp"
     run_id = settings.rdzv_id or os.urandom(8).hex()
-    if job.plan.mode == "ddp" and "GLOO_SOCKET_IFNAME" not in {**job.environ, **dict(settings.env)}:
+    if is_ddp and "GLOO_SOCKET_IFNAME" not in {**job.environ, **dict(settings.env)}:
         # Otherwise gloo looks up the host's name, which may not resolve.
-        job = job.with_env({"GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0"})
+        job = job.with_env({"GLOO_SOCKET_IFNAME": "lo" if sys.platform.startswith("linux") else "lo0"})
     for attempt in range(settings.max_restarts + 1):
-        if job.plan.mode == "ddp":
-            with reserved_port(settings.master_port) as port:
-                address, size = settings.master_addr or LOOPBACK, len(job.plan.ranks)
-                outcome = run_ranks(job, RankGroup(address, port, size, restart_count=attempt, run_id=run_id))
-        else:
-            outcome = run_ranks(job, None, attempt=attempt)
-        if outcome.status in (0, EXIT_SOLO) or outcome.signalled or attempt == settings.max_restarts:
+        with _master_port(settings.master_port) if is_ddp else contextlib.nullcontext(0) as port:
+            address, size = settings.master_addr or LOOPBACK, len(job.plan.ranks)
+            group = RankGroup(address, port, size, restart_count=attempt, run_id=run_id) if is_ddp else None
+            ranks = Ranks(supervisor, job, group, attempt)
+            supervisor.signal_job = ranks.scripts.signal
+            supervisor.run_until(lambda: ranks.status is not None)  # noqa: B023
+        if ranks.status in (0, EXIT_SOLO) or ranks.scripts.signalled or attempt == settings.max_restarts:
             break
-        say(f"restarting all ranks ({attempt + 1} of {settings.max_restarts})")
-    return outcome.status
+        supervisor.say(f"restarting all ranks ({attempt + 1} of {settings.max_restarts})")
+    return ranks.status or 0
+
+
+def _master_port(wanted: int | None) -> Reservation:
+    try:
+        return Reservation(wanted or 0)
+    except OSError as error:
+        raise UserError(f"--master-port {wanted}: {error.strerror}; leave it out to get a free port") from None

@@ -1,243 +1,266 @@
-"""One synchronous loop that relays output, forwards signals, reaps, and reports the first failure."""
+"""The one loop of a job that is more than an exec. It starts and reaps children, relays output and keeps timers.
+
+launcher                 relays its signals, and ends as the job ends
+└─ supervisor            ranks, many nodes, --requeue and --watch are parts that share its loop
+   ├─ the scripts
+   ├─ signal witness
+   └─ watcher, rendezvous process, ssh or srun: where the job needs them
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import heapq
+import itertools
+import math
 import os
 import selectors
 import signal
+import socket
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
-from cpulaunch.launch import old_tree as tree
-from cpulaunch.launch.child import Child, spawn
-from cpulaunch.launch.echoes import Echoes
-from cpulaunch.launch.failure import Death, FirstFailure
-from cpulaunch.launch.logs import open_logs
-from cpulaunch.process.output import BACKLOG_BYTES, Stream, open_sinks
-from cpulaunch.settings import Settings
+from cpulaunch.errors import UserError
+from cpulaunch.launch.execute import execute
+from cpulaunch.launch.job import Job
+from cpulaunch.process import signals, tree
+from cpulaunch.process.child import Command, spawn
+from cpulaunch.process.output import Relay, Stream
+from cpulaunch.process.relay import relay_to_child
 
-STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)
-ABORT = 0  # an order that is no signal
+SIGNAL_ROUND_SECONDS = 0.2  # a scheduler signals a job's processes one by one
 # Output that a stalled reader has not taken is given up this long after a stop signal.
 _FLUSH_SECONDS = 2.0
-_ORPHAN_POLL_SECONDS = 0.2
-_LINGER_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 3600.0
 
 
-class Outcome(NamedTuple):
-    status: int
-    summary: str = ""  # of the first failure
-    signalled: bool = False  # a signal was forwarded, so a restart would go against someone's wish
+class Part(Protocol):
+    """Something that happens around a job's scripts. It is made in the launcher, and run in the supervisor."""
+
+    job: Job  # with what the part adds
+
+    def run(self, supervisor: Supervisor, inner: Callable[[], int]) -> int:
+        """Calls `inner`, which returns when the scripts have ended. Exit codes are negative for a signal."""
+
+    def clean_up(self) -> None:
+        """Called in both processes, since either may be killed."""
 
 
-@dataclass
-class _Running:
-    child: Child
+class LauncherKilled(BaseException):
+    """Leaves the loop, and every part that is waiting in it."""
+
+
+@dataclass(eq=False)
+class Child:
     pid: int
-    streams: list[Stream]
-    status: int | None = None
-    orphans: list[int] = field(default_factory=list)  # Pythons that outlive their wrapper
-    signalled: set[int] = field(default_factory=set)
+    on_exit: Callable[[Child], None] | None
+    streams: Sequence[Stream] = ()
+    code: int | None = None  # negative for a signal
+    was_shell: bool = False
 
-    @property
-    def alive(self) -> bool:
-        return self.status is None or bool(self.orphans)
+
+def supervise(run: Callable[[Supervisor], int], parts: Sequence[Part] = ()) -> int:
+    """Calls `run` in the supervisor, inside the parts, of which the first is the outermost."""
+    foreground = os.getpgrp()
+
+    def in_supervisor(launcher: socket.socket) -> int:
+        supervisor = Supervisor(launcher, foreground)
+        call: Callable[[], int] = partial(run, supervisor)
+        for part in reversed(parts):
+            call = partial(part.run, supervisor, call)
+        left_running: Collection[int] = ()
+        try:
+            code = call()
+            supervisor.flush()
+            # What a lone script has left in the background stays, as under plain python.
+            left_running = set(tree.Snapshot().children(os.getpid())) - supervisor.children.keys()
+            return code
+        except LauncherKilled:
+            return -signal.SIGKILL
+        except UserError:
+            supervisor.flush()
+            raise
+        finally:
+            tree.kill_descendants(sparing=left_running)
+            for part in parts:
+                part.clean_up()
+
+    return relay_to_child(in_supervisor)
 
 
 class Supervisor:
-    """Must be the only parent in its process: it reaps every child. See `launch.keeper`."""
+    """Callbacks run in the main thread, one at a time, while somebody is in `run_until`."""
 
-    def __init__(
-        self, settings: Settings, orders: int, on_failure: Callable[[int, str], None], in_batch_job: bool
-    ) -> None:
-        self._settings, self._orders, self._on_failure = settings, orders, on_failure
-        self._echoes = Echoes(in_batch_job)
+    def __init__(self, launcher: socket.socket, foreground: int) -> None:
+        self.foreground = foreground  # the launcher's process group; 0 if it lies outside our pid namespace
+        self.children: dict[int, Child] = {}
+        self.signal_job: Callable[[int], None] = lambda _: None  # set by whatever runs the scripts
+        self.on_signal: Callable[[int], None] = lambda number: self.signal_job(number)  # a part may step in
+        self.signalled_at = -math.inf  # when the launcher last had a stop or a warning
+        self.stopping = False
+        self.witness = Witness(self)
+        self._launcher = launcher
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+        self._posted: collections.deque[Callable[[], object]] = collections.deque()
         self._selector = selectors.DefaultSelector()
-        self._wake, self._waker = os.pipe()
-        self._sinks = open_sinks(self._waker)
-        self._running: list[_Running] = []
-        self._paused: dict[int, Stream] = {}
-        self._failure = FirstFailure()
-        self._kill_at: float | None = None
-        self._stop_signals: list[int] = []
-        self._signalled = self._aborted = self._told_to_stop = False
-
-    def run(self, children: Sequence[Child], attempt: int) -> Outcome:
-        for descriptor in (self._wake, self._waker):
-            os.set_blocking(descriptor, False)
+        wake, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        self.output = Relay(self._selector, self._waker)
+        self.say = self.output.say
+        self._selector.register(wake, selectors.EVENT_READ, partial(os.read, wake, 4096))
+        self._selector.register(launcher, selectors.EVENT_READ, self._hear_launcher)
+        # Signals count only when the launcher relays them.
+        signals.survive([signal.SIGCHLD])
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        # Signals count only as orders: schedulers send them to every process, ours included.
-        handled = [signal.SIGCHLD, *(n for n in FORWARDED if signal.getsignal(n) != signal.SIG_IGN)]
-        for number in handled:
-            signal.signal(number, lambda *_: None)
-        self._selector.register(self._wake, selectors.EVENT_READ)
-        self._selector.register(self._orders, selectors.EVENT_READ)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])  # we write to the terminal from the background
+        if foreground:
+            os.setpgid(0, 0)  # a KILL for the launcher's whole group must leave someone to clean up
+        tree.rename("cpulaunch-super")
+        tree.adopt_orphans()
+
+    def start(self, command: Command, on_exit: Callable[[Child], None] | None = None) -> Child:
         try:
-            self._start(children, handled, attempt)
-            while any(running.alive for running in self._running):
-                self._turn()
-            self._linger()
-        finally:
-            tree.kill_descendants()
-        self._finish_output()
-        return Outcome(self._failure.status, self._failure.summary, self._signalled)
+            child = self.adopt(spawn(command, self.output), on_exit)
+        except OSError as error:
+            text = f"cannot start {command.label}: {error.strerror}; use fewer processes, or raise `ulimit`"
+            raise UserError(text, 1) from None
+        child.streams = [stream for stream in command.streams if isinstance(stream, Stream)]
+        return child
 
-    def _start(self, children: Sequence[Child], handled: Sequence[int], attempt: int) -> None:
-        logs = [open_logs(self._settings.log_dir, child.label, attempt) for child in children]
-        signal.pthread_sigmask(signal.SIG_BLOCK, handled)
-        for child, files in zip(children, logs):
-            pid, descriptors = spawn(child, handled, self._settings.quiet or bool(self._running))
-            streams = [Stream(sink if child.shown else None, child.tag, log) for sink, log in zip(self._sinks, files)]
-            self._running.append(_Running(child, pid, streams))
-            for descriptor, stream in zip(descriptors, streams):
-                self._selector.register(descriptor, selectors.EVENT_READ, stream)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
+    def adopt(self, pid: int, on_exit: Callable[[Child], None] | None) -> Child:
+        self.children[pid] = Child(pid, on_exit)
+        return self.children[pid]
 
-    def _turn(self, longest: float | None = None) -> None:
-        streams = [stream for running in self._running for stream in running.streams]
-        times = [
-            self._kill_at,
-            self._echoes.next_at,
-            self._failure.decide_at,
-            *(stream.flush_at for stream in streams),
-        ]
-        waits = [max(moment - time.monotonic(), 0) for moment in times if moment is not None]
-        waits += [_ORPHAN_POLL_SECONDS] if any(running.orphans for running in self._running) else []
-        for key, _ in self._selector.select(min([*waits, *filter(None, [longest])], default=None)):
-            if key.fd == self._wake:
-                self._echoes.received(os.read(self._wake, 4096), time.monotonic())
-            elif key.fd == self._orders:
-                self._obey(os.read(self._orders, 256))
-            else:
-                self._relay(key.fd, key.data)
-        self._reap()
-        now = time.monotonic()
-        for number in self._echoes.due(now):
-            self._send(number)
-        for stream in streams:
-            if stream.flush_at is not None and stream.flush_at <= now:
-                stream.flush()
-        for descriptor, stream in list(self._paused.items()):
-            if stream.sink and stream.sink.backlog <= BACKLOG_BYTES:
-                self._selector.register(descriptor, selectors.EVENT_READ, self._paused.pop(descriptor))
-        ended = not any(running.alive for running in self._running)
-        if self._failure.decide(now, ended):
-            self._on_failure(self._failure.status, self._failure.summary)
-            self._stop()
-        if self._kill_at is not None and self._kill_at <= now:
-            self._kill_at = None
-            if alive := [running.child.label for running in self._running if running.alive]:
-                self._say(
-                    f"killing {', '.join(alive)}; --grace {self._settings.grace:g}s sets how long a stop may take"
-                )
-            tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
+    def kill(self, child: Child) -> None:
+        """With all that it has started."""
+        if child.code is None:
+            tree.send([child.pid, *tree.descendants(child.pid)], signal.SIGKILL)
 
-    def _relay(self, descriptor: int, stream: Stream, pause: bool = True) -> bool:
-        """Whether there may be more to read at once."""
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+
+    def call_every(self, seconds: float, callback: Callable[[], object]) -> None:
+        self.call_later(seconds, callback)
+        self.call_later(seconds, partial(self.call_every, seconds, callback))
+
+    def post(self, callback: Callable[..., object], *arguments: object) -> None:
+        """The one method that other threads may call."""
+        self._posted.append(partial(callback, *arguments))
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b"\0")
+
+    def run_until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Returns whether the condition came to hold in time."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() >= deadline:
+                return False
+            next_at = min(deadline, self.output.tend(), *(timer[0] for timer in self._timers[:1]))
+            wait = 0 if self._posted else min(max(next_at - time.monotonic(), 0), _LONGEST_WAIT_SECONDS)
+            for key, _ in self._selector.select(wait):
+                key.data()
+            self._reap()
+            while self._posted:
+                self._posted.popleft()()
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                heapq.heappop(self._timers)[2]()
+        return True
+
+    def flush(self) -> None:
+        """Waits until our reader has taken all output."""
+        deadline = math.inf
+        while self.output.backlog and time.monotonic() < deadline:
+            self.run_until(lambda: False, 0.005)
+            if self.stopping:
+                deadline = min(deadline, time.monotonic() + _FLUSH_SECONDS)
+
+    def _hear_launcher(self) -> None:
         try:
-            data = os.read(descriptor, 1 << 16)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""  # how a pseudo-terminal ends
-        if data:
-            stream.feed(data)
-        if not data or (pause and stream.sink and stream.sink.backlog > BACKLOG_BYTES):
-            with contextlib.suppress(KeyError):
-                self._selector.unregister(descriptor)
-            self._paused.update({descriptor: stream} if data else {})
-        return bool(data)
-
-    def _obey(self, orders: bytes) -> None:
-        if not orders:
-            self._selector.unregister(self._orders)
-        for number in orders or [signal.SIGKILL]:
-            self._told_to_stop |= number in (*STOPPING, signal.SIGKILL)
-            if number == ABORT:
-                self._aborted = True
-                self._stop()
-            elif number in (signal.SIGTSTP, signal.SIGCONT):
-                pause = signal.SIGSTOP if number == signal.SIGTSTP else signal.SIGCONT
-                tree.send(tree.descendants(os.getpid()), pause)
-            elif number == signal.SIGKILL or (number == signal.SIGINT and number in self._stop_signals):
-                # The launcher is dead, or a second Ctrl-C has no patience for --grace.
-                self._stop_signals.append(number)
-                tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
-            else:
-                self._signalled = True
-                self._forward(number)
-
-    def _forward(self, number: int) -> None:
-        if number in STOPPING:
-            if not self._stop_signals:
-                self._kill_at = time.monotonic() + self._settings.grace
-            self._stop_signals.append(number)
-        self._echoes.ordered(number, time.monotonic())
-
-    def _send(self, number: int) -> None:
-        table = tree.process_table()
-        for running in self._running:
-            targets = tree.signal_targets(running.pid, table) if running.status is None else running.orphans
-            tree.send(targets, number)
-            running.signalled.update(targets)
-
-    def _stop(self) -> None:
-        if not self._stop_signals:
-            self._forward(signal.SIGTERM)
+            numbers = self._launcher.recv(256)
+        except ConnectionError:
+            numbers = b""
+        if not numbers:
+            self._selector.unregister(self._launcher)
+            self.stopping = True
+            self.signal_job(signal.SIGKILL)
+            raise LauncherKilled
+        for number in numbers:
+            self.stopping |= number in signals.STOP
+            if number in signals.STOP_OR_WARNING:
+                self.signalled_at = time.monotonic()
+            self.call_later(SIGNAL_ROUND_SECONDS, self.witness.ask)
+            self.post(self.on_signal, number)
 
     def _reap(self) -> None:
-        shells: set[int] = set()
-        exits = dict(tree.reap(shells))
-        for running in self._running:
-            if running.pid in exits and running.status is None:
-                running.status = tree.shell_status(exits[running.pid])
-                # A wrapper dies of a scheduler's signal at once, while its Python is still saving. But
-                # the Pythons that a dead Python leaves are only its workers.
-                if running.pid in shells and -os.waitstatus_to_exitcode(exits[running.pid]) in FORWARDED:
-                    running.orphans = tree.pythons_of(running.pid)
-                    if running.pid in running.signalled:  # it started a Python just as we looked for one
-                        tree.send(set(running.orphans) - running.signalled, running.status - 128)
-                if not running.orphans:
-                    self._ended(running, running.status)
-            elif running.orphans:
-                statuses = [tree.shell_status(exits[pid]) for pid in running.orphans if pid in exits]
-                running.orphans = [pid for pid in running.orphans if pid not in exits and tree.exists(pid)]
-                if not running.orphans:
-                    self._ended(running, max(statuses, default=running.status or 0))
+        while ended := _next_ended_child():
+            pid, code, was_shell = ended
+            if child := self.children.pop(pid, None):
+                child.code, child.was_shell = code, was_shell
+                self.output.drain(child.streams)
+                if child.on_exit:
+                    child.on_exit(child)
 
-    def _ended(self, running: _Running, status: int) -> None:
-        if status and not self._aborted:
-            expected = status - 128 in self._stop_signals or (
-                status == 128 + signal.SIGKILL and bool(self._stop_signals)
-            )
-            self._failure.add(Death(running.child.label, status, running.streams, expected))
 
-    def _linger(self) -> None:
-        """Helpers such as `tee` or a log uploader get a moment to finish after the last rank."""
-        deadline = time.monotonic() + _LINGER_SECONDS
-        while not self._failure.status and tree.descendants(os.getpid()) and time.monotonic() < deadline:
-            self._turn(longest=0.02)
+def _next_ended_child() -> tuple[int, int, bool] | None:
+    """Its pid, its exit code, and whether it was a shell, which can only be seen before it is reaped."""
+    pid, was_shell = -1, False
+    try:
+        if hasattr(os, "waitid"):
+            if not (peeked := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                return None
+            pid, was_shell = peeked.si_pid, tree.is_shell(peeked.si_pid)
+        pid, status = os.waitpid(pid, os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return (pid, os.waitstatus_to_exitcode(status), was_shell) if pid else None
 
-    def _finish_output(self) -> None:
-        registered = {key.fd: key.data for key in self._selector.get_map().values() if key.data}
-        for descriptor, stream in {**registered, **self._paused}.items():
-            while self._relay(descriptor, stream, pause=False):
-                pass
-        for running in self._running:
-            for stream in running.streams:
-                stream.close()
-        if report := self._failure.report():
-            self._say(report)
-        self._paused.clear()
-        patience = _FLUSH_SECONDS
-        while any(sink.backlog for sink in self._sinks) and patience > 0:
-            self._turn(longest=0.005)
-            patience -= 0.005 if self._told_to_stop else 0
 
-    def _say(self, text: str) -> None:
-        sink = self._sinks[1]
-        sink.write(sink.end_line() + f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
+class Witness:
+    """Tells a signal to the launcher alone from one to the whole job, which the scripts have had already.
+
+    The two look alike to the launcher. So an idle process with every signal blocked is placed as the scripts
+    are: what is pending there was sent to them too. It is no Python, which `pkill -f cpulaunch` would hit.
+    """
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._deduplicator = signals.Deduplicator()
+        self._group: int | None = None
+        self._child: Child | None = None
+        self._input = -1  # a pipe that never has anything to read
+
+    def start(self, group: int | None) -> None:
+        if self._input < 0:
+            self._group, self._input = group, os.pipe()[0]
+            self._renew()
+
+    def ask(self) -> None:
+        if self._child and (pending := tree.signal_mask(self._child.pid, "ShdPnd")):
+            for number in pending:
+                self._deduplicator.record(number, self)
+            self._supervisor.kill(self._child)  # nothing else clears what is pending
+            self._renew()
+
+    def has_seen(self, number: int) -> bool:
+        self.ask()
+        return not self._deduplicator.is_new(number, "launcher")
+
+    def _renew(self) -> None:
+        run = partial(execute, tree.WITNESS_COMMAND, {"PATH": os.environ.get("PATH", os.defpath)})
+        command = Command("the signal witness", run, (self._input, None, None), self._group, blocks_signals=True)
+        self._child = None
+        with contextlib.suppress(UserError):  # at worst, a script gets a signal twice
+            self._child = self._supervisor.start(command, self._ended)
+
+    def _ended(self, child: Child) -> None:
+        if child is self._child:
+            self._child = None
+            if child.code == -signal.SIGKILL:
+                self._renew()

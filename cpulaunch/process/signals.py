@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import signal
 import time
+from collections.abc import Iterable
 
 
 def named(*names: str) -> frozenset[int]:
@@ -30,6 +32,12 @@ def not_ignored(numbers: frozenset[int]) -> frozenset[int]:
     return frozenset(number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)
 
 
+def survive(numbers: Iterable[int]) -> None:
+    """Unlike ignoring them, this is not handed on to the programs that we start."""
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+
+
 class Deduplicator:
     """A scheduler signals every process of a job, so one signal can come by several routes."""
 
@@ -48,3 +56,15 @@ class Deduplicator:
             return False
         self.record(number, route)
         return True
+
+
+def take_default_action(number: int) -> None:
+    """Stop or die as this signal would make the process do, although it is blocked."""
+    os.kill(os.getpid(), number)
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def shell_status(code: int) -> int:
+    """From an exit code that is negative for a death by signal."""
+    return 128 - code if code < 0 else code

@@ -14,6 +14,7 @@ from pathlib import Path
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
+from cpulaunch.process.signals import take_default_action
 from cpulaunch.watch import procfs, summary, terminal
 from cpulaunch.watch.counters import CounterFolder
 from cpulaunch.watch.diagnose import Verdict, judge
@@ -22,7 +23,6 @@ from cpulaunch.watch.history import History
 from cpulaunch.watch.job import WatchedJob, launched_job, running_job
 from cpulaunch.watch.report import checked_report_path, write_report
 from cpulaunch.watch.sampler import Sampler
-from cpulaunch.watch.standin import take_default_action
 
 # Compute threads wait for each other, so CPU time taken from one is taken from all. However many
 # threads there are to read, the watcher sleeps at least this many times as long as it works,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cpulaunch.batch.chain import Chain, Link
+from cpulaunch.batch.record import Record, RecordFolder
 from cpulaunch.schedulers.pbs import Torque
 from tests.batch.support import CPULAUNCH, signal_every_process, text_of, wait_for, write
 
@@ -222,7 +222,7 @@ def test_a_requeued_job_keeps_its_rank_count(torque):
 
 def test_a_record_of_another_version_is_named(torque):
     job_id = submit(torque, "--requeue", "5")
-    Chain(Torque(job_id, torque.env), torque.env).leave(job_id, Link(1))
+    RecordFolder(Torque(job_id, torque.env), torque.env).write(job_id, Record(1))
     (record,) = torque.folder.glob(".local/state/cpulaunch/jobs/*.json")
     record.write_text(json.dumps({"version": 2}))
     torque.start()

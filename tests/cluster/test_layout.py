@@ -3,8 +3,8 @@
 import pytest
 
 from cpulaunch.cluster import transports
-from cpulaunch.cluster.layout import meeting_from
-from cpulaunch.cluster.stage import describe
+from cpulaunch.cluster.layout import rendezvous_from
+from cpulaunch.cluster.start import describe
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import BatchJob, Host
@@ -86,9 +86,9 @@ def test_flags_that_cannot_work_are_refused(counts, flags, cause):
         ({"rdzv_endpoint": "a:7", "node_rank": 1, "rdzv_backend": "c10d"}, ("c10d", "a", 7, None)),
     ],
 )
-def test_torchruns_flags_choose_the_meeting(flags, place):
-    meeting = meeting_from(Settings(nnodes=(2, 2), **flags), "here")
-    assert (meeting.backend, meeting.host, meeting.port, meeting.node_rank) == place
+def test_torchruns_flags_choose_the_rendezvous(flags, place):
+    rendezvous = rendezvous_from(Settings(nnodes=(2, 2), **flags), "here")
+    assert (rendezvous.backend, rendezvous.host, rendezvous.port, rendezvous.node_rank) == place
 
 
 def starts(name, hosts, environ):

@@ -34,7 +34,7 @@ def test_mpi_ranks_on_two_hosts_find_their_master(runs, hosts, ssh, launcher):
         seen = runs.value(f"rank{rank}")
         assert (seen["host"], seen["total"], seen["GROUP_RANK"]) == (host, 3, str(rank))
         assert (seen["MASTER_ADDR"], seen["GLOO_SOCKET_IFNAME"]) == ("10.91.0.1", INTERFACE)
-    assert not list((runs.folder / "home").rglob("cards/*"))
+    assert not list((runs.folder / "home").rglob("rendezvous/*"))
 
 
 @two_cores

@@ -39,7 +39,7 @@ def test_one_line_uses_the_whole_allocation_and_keeps_the_status(runs, hosts, sc
         assert (seen["host"], seen["WORLD_SIZE"]) == (host, "2")
         assert (seen["cwd"], seen["MODULE_LOADED"]) == (str(runs.folder), "a b")
         assert scheduler == "flux" or seen["OMP_NUM_THREADS"] == "1"
-    assert not list((runs.folder / "home").rglob("cards/*"))
+    assert not list((runs.folder / "home").rglob("rendezvous/*"))
     runs.expect_no_survivors()
 
 

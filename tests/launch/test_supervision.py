@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from cpulaunch.launch.ranks import reserved_port
+from cpulaunch.process.ports import Reservation
 from tests.running import REPOSITORY, wait_until
 
 WRAPPER = 'python job.py\nstatus=$?\ntouch "wrapper$RANK"\nexit $status\n'
@@ -52,7 +52,7 @@ def test_instances_are_no_world(launch):
 
 
 def test_a_reserved_port_is_only_for_who_asks_to_share_it():
-    with reserved_port() as port:
+    with Reservation() as port:
         with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
             stranger.bind(("127.0.0.1", port))
         socket.create_server(("127.0.0.1", port)).close()

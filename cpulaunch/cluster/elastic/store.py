@@ -12,7 +12,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from cpulaunch.cluster.messages import Meeting
+from cpulaunch.cluster.messages import Rendezvous
 from cpulaunch.cluster.network import is_own_address
 from cpulaunch.errors import UserError
 
@@ -23,41 +23,45 @@ LISTED_NODES = 10
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreConnection:
     handler: RendezvousHandler
     server: TCPStore | None  # set on the node that hosts the store
     own_address: str | None  # the two ends of this node's connection to the store
     store_address: str | None
 
 
-def enter(meeting: Meeting) -> Venue:
-    deadline = time.monotonic() + meeting.join_timeout
+def connect(rendezvous: Rendezvous) -> StoreConnection:
+    deadline = time.monotonic() + rendezvous.join_timeout
     options: dict[str, object] = {
-        "timeout": int(meeting.join_timeout),
-        "join_timeout": int(meeting.join_timeout),
+        "timeout": int(rendezvous.join_timeout),
+        "join_timeout": int(rendezvous.join_timeout),
     }
     server, own_address, store_address = None, None, None
-    if meeting.options.get("store_type", "tcp") == "tcp":
-        server = _serve(meeting)
-        own_address, store_address = _wait_for_store(meeting, deadline)
-        endpoint = f"[{meeting.host}]:{meeting.port}" if ":" in meeting.host else f"{meeting.host}:{meeting.port}"
+    if rendezvous.options.get("store_type", "tcp") == "tcp":
+        server = _serve(rendezvous)
+        own_address, store_address = _wait_for_store(rendezvous, deadline)
+        endpoint = (
+            f"[{rendezvous.host}]:{rendezvous.port}"
+            if ":" in rendezvous.host
+            else f"{rendezvous.host}:{rendezvous.port}"
+        )
     else:
-        endpoint = meeting.host
-    options.update(meeting.options, is_host=server is not None)
-    if meeting.backend == "static":
-        _call_roll(meeting, server, deadline)
-        options["rank"] = meeting.node_rank
-    own_address = meeting.local_address or own_address
+        endpoint = rendezvous.host
+    options.update(rendezvous.options, is_host=server is not None)
+    if rendezvous.backend == "static":
+        _wait_for_nodes(rendezvous, server, deadline)
+        options["rank"] = rendezvous.node_rank
+    own_address = rendezvous.local_address or own_address
     parameters = RendezvousParameters(
-        meeting.backend,
+        rendezvous.backend,
         endpoint,
-        meeting.run_id,
-        meeting.min_nodes,
-        meeting.max_nodes,
+        rendezvous.run_id,
+        rendezvous.min_nodes,
+        rendezvous.max_nodes,
         own_address,
         **options,
     )
-    return Venue(get_rendezvous_handler(parameters), server, own_address, store_address)
+    return StoreConnection(get_rendezvous_handler(parameters), server, own_address, store_address)
 
 
 def open_server(port: int) -> TCPStore:
@@ -65,66 +69,68 @@ def open_server(port: int) -> TCPStore:
     return TCPStore("localhost", port, is_master=True, wait_for_workers=False, multi_tenant=port != 0)
 
 
-def _serve(meeting: Meeting) -> TCPStore | None:
-    if meeting.backend == "static" and meeting.node_rank == 0:
+def _serve(rendezvous: Rendezvous) -> TCPStore | None:
+    if rendezvous.backend == "static" and rendezvous.node_rank == 0:
         try:
-            return open_server(meeting.port)
+            return open_server(rendezvous.port)
         except RuntimeError:
             raise UserError(
-                f"cannot listen on port {meeting.port} of {meeting.name}: another job, or another "
+                f"cannot listen on port {rendezvous.port} of {rendezvous.name}: another job, or another "
                 "node rank 0, may have it; choose another --master-port"
             ) from None
-    wish = meeting.options.get("is_host")
-    hosts = is_own_address(meeting.host) if wish is None else wish.lower() in ("1", "true", "t", "yes", "y")
-    if meeting.backend == "c10d" and hosts:
+    wish = rendezvous.options.get("is_host")
+    hosts = is_own_address(rendezvous.host) if wish is None else wish.lower() in ("1", "true", "t", "yes", "y")
+    if rendezvous.backend == "c10d" and hosts:
         with contextlib.suppress(RuntimeError):  # another launcher on this machine was first
-            return open_server(meeting.port)
+            return open_server(rendezvous.port)
     return None
 
 
-def _wait_for_store(meeting: Meeting, deadline: float) -> tuple[str, str]:
+def _wait_for_store(rendezvous: Rendezvous, deadline: float) -> tuple[str, str]:
     """torch's client would wait too, but for twice its timeout, and would not say which route it took."""
     while True:
         try:
-            with socket.create_connection((meeting.host, meeting.port), CONNECT_SECONDS) as probe:
+            with socket.create_connection((rendezvous.host, rendezvous.port), CONNECT_SECONDS) as probe:
                 if probe.getsockname() != probe.getpeername():  # TCP lets a socket connect to itself
                     return probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"the master at {meeting.host}:{meeting.port} did not answer within "
-                    f"{meeting.join_timeout:g} s ({error.strerror or error}); check that it runs and "
+                    f"the master at {rendezvous.host}:{rendezvous.port} did not answer within "
+                    f"{rendezvous.join_timeout:g} s ({error.strerror or error}); check that it runs and "
                     "that the address is right, or raise --join-timeout"
                 ) from None
         time.sleep(POLL_SECONDS)
 
 
-def _call_roll(meeting: Meeting, server: TCPStore | None, deadline: float) -> None:
+def _wait_for_nodes(rendezvous: Rendezvous, server: TCPStore | None, deadline: float) -> None:
     """torch's static handler only counts. This names who is missing, doubled or misconfigured."""
     if server:
-        server.set("cpulaunch/nodes", str(meeting.max_nodes))
-    store = server or TCPStore(meeting.host, meeting.port, timeout=timedelta(seconds=meeting.join_timeout))
+        server.set("cpulaunch/nodes", str(rendezvous.max_nodes))
+    store = server or TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=rendezvous.join_timeout))
     expected = int(store.get("cpulaunch/nodes"))
-    if expected != meeting.max_nodes:
-        raise UserError(f"--nnodes is {meeting.max_nodes} here and {expected} on the master; give all nodes the same")
-    if store.add(f"cpulaunch/arrived/{meeting.node_rank}", 1) > 1:
-        raise UserError(f"another node has already joined with --node-rank {meeting.node_rank}; give each its own")
+    if expected != rendezvous.max_nodes:
+        raise UserError(
+            f"--nnodes is {rendezvous.max_nodes} here and {expected} on the master; give all nodes the same"
+        )
+    if store.add(f"cpulaunch/arrived/{rendezvous.node_rank}", 1) > 1:
+        raise UserError(f"another node has already joined with --node-rank {rendezvous.node_rank}; give each its own")
     store.add("cpulaunch/arrivals", 1)
     while store.add("cpulaunch/arrivals", 0) < expected:
         if time.monotonic() > deadline or store.add("cpulaunch/given-up", 0):
-            raise _give_up(meeting, store, hosting=server is not None)
+            raise _give_up(rendezvous, store, hosting=server is not None)
         time.sleep(POLL_SECONDS)
 
 
-def _give_up(meeting: Meeting, store: TCPStore, *, hosting: bool) -> UserError:
-    ranks = range(meeting.max_nodes)
+def _give_up(rendezvous: Rendezvous, store: TCPStore, *, hosting: bool) -> UserError:
+    ranks = range(rendezvous.max_nodes)
     missing = [str(rank) for rank in ranks if not store.add(f"cpulaunch/arrived/{rank}", 0)]
     store.add("cpulaunch/given-up", 1)
     if hosting:
-        linger(store, "cpulaunch/given-up", meeting.max_nodes - len(missing))
+        linger(store, "cpulaunch/given-up", rendezvous.max_nodes - len(missing))
     listed = ", ".join(missing[:LISTED_NODES]) + (", ..." if len(missing) > LISTED_NODES else "")
     return UserError(
-        f"node rank {listed} of {meeting.max_nodes} nodes did not arrive within {meeting.join_timeout:g} s; "
+        f"node rank {listed} of {rendezvous.max_nodes} nodes did not arrive within {rendezvous.join_timeout:g} s; "
         "start the same command there, or raise --join-timeout"
     )
 

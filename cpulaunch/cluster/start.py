@@ -1,43 +1,47 @@
-"""The step of a launch that takes it beyond one node. Each path imports only its own parts."""
+"""Chooses how a launch goes beyond one node. Each path imports only its own parts."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from cpulaunch.cluster.layout import Site, idle_notes, meeting_from, sites_of
-from cpulaunch.cluster.messages import Verdict
+from cpulaunch.cluster.layout import Site, idle_notes, rendezvous_from, sites_of
+from cpulaunch.cluster.messages import JobEnded
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import Host, OuterRank, Plan
 from cpulaunch.schedulers.hosts import own_name
 
+if TYPE_CHECKING:
+    from cpulaunch.launch.supervisor import Supervisor
 
-def stage(job: Job, proceed: Callable[[Job], int]) -> int:
+
+def choose_runner(job: Job) -> tuple[Job, Callable[[Job, Supervisor], int] | None]:
+    """The job as this node runs it, and what runs it in the supervisor. None where it is a launch on one node."""
     outer, sites = job.situation.outer, sites_of(job)
     if os.name != "posix":
         if outer:
-            return proceed(job)
+            return job, None
         raise UserError("several nodes need Linux or macOS; start cpulaunch under torchrun here")
     if outer and not _launches_a_node(job, outer):
         from cpulaunch.cluster.outer import master_variables
 
         if job.settings.ddp and outer.rank == 0 and not job.settings.quiet:
             say(f"{outer.launcher} has already started {outer.world_size} ranks, so --ddp starts no more")
-        return proceed(job.with_env(master_variables(job, outer)))
+        return job.with_env(master_variables(job, outer)), None
     if outer:
-        return _run_node(_as_node_launcher(job, outer))
+        return _as_node_launcher(job, outer), _run_node
     for note in () if job.settings.quiet else idle_notes(job, sites):
         say(note.text)
     if sites:
-        from cpulaunch.cluster.head import Head
-
-        return _conclude(Head(job, sites).run())
+        return job, partial(_run_head, sites)
     if job.settings.spans_nodes and not _is_one_node_batch_job(job):
-        return _run_node(job)
-    return proceed(job)
+        return job if job.settings.ddp else job.replanned(ddp=1), _run_node  # one rank a node, as under torchrun
+    return job, None
 
 
 def describe(job: Job) -> Plan:
@@ -49,10 +53,12 @@ def describe(job: Job) -> Plan:
         source = f"from {batch.scheduler} job {batch.job_id}" if batch and not settings.hostfile else "over ssh"
         plan = plan_for_sites(job, sites, source)
     elif settings.spans_nodes and not job.situation.outer and not _is_one_node_batch_job(job):
-        meeting = meeting_from(settings, own_name(job.environ))
-        names = (meeting.name if rank == meeting.node_rank else f"node{rank}" for rank in range(meeting.max_nodes))
+        rendezvous = rendezvous_from(settings, own_name(job.environ))
+        names = (
+            rendezvous.name if rank == rendezvous.node_rank else f"node{rank}" for rank in range(rendezvous.max_nodes)
+        )
         alike = [Site(Host(name, None), settings.ddp or 1) for name in names]
-        plan = plan_for_sites(job, alike, f"each started by you, meeting at {meeting.host}:{meeting.port}")
+        plan = plan_for_sites(job, alike, f"each started by you, meeting at {rendezvous.host}:{rendezvous.port}")
     return replace(plan, notes=(*plan.notes, *idle_notes(job, sites)))
 
 
@@ -88,26 +94,26 @@ def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
     if outer.default_binding:
         os.sched_setaffinity(0, job.situation.grant.cpuset)
     host = Host(own_name(job.environ), outer.cpus or (batch.cpus if batch else None))
-    return _replanned(replace(job, settings=settings, environ={**job.environ, **node_grant(batch, host, job.environ)}))
+    # The mask may have widened, and the task is no rank now: so this is probed anew.
+    settings = replace(settings, ddp=settings.ddp or 1, python=job.python)
+    return prepare(settings, job.target, {**job.environ, **node_grant(batch, host, job.environ)}).with_env(
+        job.extra_env
+    )
 
 
-def _replanned(job: Job) -> Job:
-    """Without --ddp a node runs one rank, as under torchrun."""
-    settings = replace(job.settings, ddp=job.settings.ddp or 1, python=job.python)
-    return prepare(settings, job.target, job.environ).with_env(job.extra_env)
+def _run_head(sites: list[Site], job: Job, supervisor: Supervisor) -> int:
+    from cpulaunch.cluster.head import Head
+
+    return _reported(Head(supervisor, job, sites).run(), supervisor)
 
 
-def _run_node(job: Job) -> int:
-    from cpulaunch.cluster.link import Inbox
-    from cpulaunch.cluster.node import Node
+def _run_node(job: Job, supervisor: Supervisor) -> int:
+    from cpulaunch.cluster.node import run_node
 
-    meeting = meeting_from(job.settings, own_name(job.environ))
-    inbox = Inbox()
-    inbox.catch_signals()
-    return _conclude(Node(job if job.settings.ddp else _replanned(job), meeting, inbox).run())
+    return _reported(run_node(job, rendezvous_from(job.settings, own_name(job.environ)), supervisor), supervisor)
 
 
-def _conclude(verdict: Verdict) -> int:
-    if verdict.text:
-        say(verdict.text)
-    return verdict.status
+def _reported(result: JobEnded, supervisor: Supervisor) -> int:
+    if result.text:
+        supervisor.say(result.text)
+    return result.status

@@ -1,14 +1,54 @@
-"""Binds the calling process to a rank's CPUs and memory, just before it becomes that rank."""
+"""Replaces this process with a command, bound to its rank's CPUs and memory."""
 
 from __future__ import annotations
 
+import errno
 import os
+import signal
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
+from cpulaunch.console import say
+from cpulaunch.errors import CANNOT_EXECUTE, UserError
 from cpulaunch.model import MemoryPlan, Note, RankPlan
 
+_NOT_FOUND = 127
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261, "ppc64": 261, "s390x": 270}
 _MODES = {"preferred": 1, "bind": 2, "interleave": 3, "local": 4}
+
+
+def execute(argv: Sequence[str], env: Mapping[str, str], rank: RankPlan | None = None, quiet: bool = False) -> NoReturn:
+    """With `rank`, binds first and runs the rank's own command."""
+    if rank is not None:
+        argv, notes = _bind(rank)
+        for note in () if quiet else notes:
+            say(note.text)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    try:
+        if os.name == "nt":
+            _run_and_exit(argv, env)
+        # Python ignores these two, and exec would hand that on to programs that expect to die of them.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execvpe(argv[0], list(argv), env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            os.execve("/bin/sh", ["/bin/sh", *argv], env)  # as a shell treats a script without #!
+    except OSError as error:
+        status = _NOT_FOUND if error.errno == errno.ENOENT else CANNOT_EXECUTE
+        raise UserError(f"cannot start {argv[0]!r}: {error.strerror}; check the path and its #! line", status) from None
+
+
+def _run_and_exit(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Windows has no exec. The console sends Ctrl-C to the script too, and the script decides."""
+    import subprocess
+
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.exit(subprocess.call(argv, env=env))
 
 
 def _set_mempolicy(memory: MemoryPlan) -> None:
@@ -40,7 +80,7 @@ def _succeeds(argv: tuple[str, ...]) -> bool:
         return False
 
 
-def bind(rank: RankPlan) -> tuple[tuple[str, ...], list[Note]]:
+def _bind(rank: RankPlan) -> tuple[tuple[str, ...], list[Note]]:
     """The command to exec, without numactl where that fails, and notes on what was refused."""
     notes: list[Note] = []
     if not sys.platform.startswith("linux"):

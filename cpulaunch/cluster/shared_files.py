@@ -7,22 +7,21 @@ import os
 import time
 from collections.abc import Mapping
 
+from cpulaunch.files import write_atomically
+
 POLL_SECONDS = 0.05
 STALE_SECONDS = 24 * 3600
 
 
 def folder(environ: Mapping[str, str]) -> str:
     """Not under XDG_CACHE_HOME, which clusters often put on each node's own disk."""
-    path = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache", "cpulaunch", "cards")
+    path = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache", "cpulaunch", "rendezvous")
     os.makedirs(path, 0o700, exist_ok=True)
     return path
 
 
 def write(path: str, text: str) -> None:
-    partial = f"{path}.{os.getpid()}.part"
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(text)
-    os.replace(partial, path)
+    write_atomically(path, text, 0o600)
 
 
 def read(path: str, patience: float) -> str | None:
@@ -43,7 +42,7 @@ def remove(path: str) -> None:
 
 
 def remove_stale(path: str) -> None:
-    """Cards of jobs that were killed before they were read."""
+    """Files of jobs that were killed before they were read."""
     for entry in os.scandir(path):
         with contextlib.suppress(OSError):
             if time.time() - entry.stat().st_mtime > STALE_SECONDS:

@@ -31,7 +31,7 @@ class Failure:
     lost_nodes: int = 0
 
 
-class Ledger:
+class RoundState:
     """Uses only set, get and add, which every backend's store has."""
 
     def __init__(self, store: Any, prefix: str, node_rank: int, nodes: int) -> None:
@@ -41,7 +41,7 @@ class Ledger:
         self._neighbour_beats, self._neighbour_heard = 0, 0.0
         self.members: list[Member] = []
 
-    def introduce(self, member: Member) -> None:
+    def join(self, member: Member) -> None:
         """Waits for every node of the round, and learns who they are."""
         self._set(f"member/{self._node_rank}", asdict(member))
         if self._node_rank == 0:
@@ -57,7 +57,7 @@ class Ledger:
         seen = (member.store_address for member in self.members)
         return next((other for other in seen if other and not is_loopback(other)), address)
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         self._add(f"beats/{self._node_rank}", 1)
 
     def silent_neighbour(self, timeout: float) -> int | None:

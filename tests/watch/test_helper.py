@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cpulaunch.launch.old_tree import signal_targets
 from tests.running import needs_two_cpus, wait_until
 
 WAITING = """
@@ -33,7 +32,9 @@ while signal.SIGHUP not in seen:
 
 def child(run, name):
     def named():
-        return [process for process in psutil.Process(run.process.pid).children() if process.name() == name]
+        return [
+            process for process in psutil.Process(run.process.pid).children(recursive=True) if process.name() == name
+        ]
 
     return wait_until(named, name)[0]
 
@@ -63,7 +64,7 @@ def test_each_signal_arrives_once_however_it_was_sent(launch):
     launcher = psutil.Process(run.process.pid)
 
     def to_every_process(_, number):
-        for process in [launcher, *launcher.children()]:
+        for process in [launcher, *launcher.children(recursive=True)]:
             process.send_signal(number)
 
     sent = []
@@ -86,12 +87,13 @@ def test_each_signal_arrives_once_however_it_was_sent(launch):
     assert "verdict after" in run.succeeds().err
 
 
-def test_a_walltime_warning_is_aimed_past_the_stand_in_and_the_wrapper(launch, tmp_path):
+def test_a_warning_is_aimed_past_the_helpers_and_the_wrapper(launch, tmp_path):
     (tmp_path / "wrap.sh").write_text(f"{sys.executable} job.py; exit $?\n")
-    run = launch("--watch", "wrap.sh", script=WAITING)
-    pid = run.value("pid")
+    run = launch("--watch", "wrap.sh", script="signal.signal(signal.SIGUSR1, lambda *_: report('warned'))" + WAITING)
+    run.value("pid")
     child(run, "cpulaunch-watch")
-    assert signal_targets(run.process.pid) == [pid]
+    run.process.send_signal(signal.SIGUSR1)
+    assert run.value("warned")
     run.touch("go")
     assert run.status == 7
 

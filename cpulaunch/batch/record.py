@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cpulaunch.errors import UserError
-from cpulaunch.files import read_text
+from cpulaunch.files import read_text, write_atomically
 from cpulaunch.schedulers.base import RESTART_COUNT, Scheduler
 
 VERSION = 1
@@ -21,7 +21,7 @@ _KEEP_SECONDS = 90 * 86400
 _OWN_FILE = re.compile(r"job-.*\.(json|new|done|world|rank\d+)")
 
 
-class Link(NamedTuple):
+class Record(NamedTuple):
     restarts: int = 0
     script: str = ""
     ranks: int = 0  # DDP ranks on all nodes; 0 when unknown
@@ -30,22 +30,22 @@ class Link(NamedTuple):
 def _folder(environ: Mapping[str, str]) -> Path:
     state = environ.get("XDG_STATE_HOME") or os.path.join(environ.get("HOME") or Path.home(), ".local", "state")
     # Some sites mount homes read-only on compute nodes.
-    choices = (Path(state, "cpulaunch", "jobs").absolute(), Path(".cpulaunch-jobs").absolute())
+    choices = (Path(state, "cpulaunch", "jobs"), Path(".cpulaunch-jobs"))
     for folder in choices:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
-                return folder
+                return folder.absolute()
     raise UserError(f"--requeue cannot write to {choices[0]}; set XDG_STATE_HOME to a shared folder of yours")
 
 
-class Chain:
+class RecordFolder:
     def __init__(self, scheduler: Scheduler, environ: Mapping[str, str]) -> None:
         self._scheduler = scheduler
         self._folder = _folder(environ)
         known = scheduler.restarts()
         # In a job's first run, a file with its id is that of an older job.
-        self.previous = Link() if known == 0 else self._read()
+        self.previous = Record() if known == 0 else self._read()
         passed = environ.get(RESTART_COUNT, "").strip()
         self.restarts = max(self.previous.restarts, known or 0, int(passed) if passed.isdecimal() else 0)
         self.done_file = self._path(scheduler.id, f"{self.restarts}.done")
@@ -57,23 +57,21 @@ class Chain:
         name = re.sub(r"[^A-Za-z0-9_.-]", "_", job_id)[:100]
         return self._folder / f"job-{name}-{cluster:08x}.{ending}"
 
-    def _read(self) -> Link:
+    def _read(self) -> Record:
         path = self._path(self._scheduler.id, "json")
         if not path.exists():
-            return Link()
+            return Record()
         try:
             saved = json.loads(read_text(path, "record of restarts"))
             if saved["version"] == VERSION:
-                return Link(int(saved["restarts"]), str(saved["script"]), int(saved["ranks"]))
+                return Record(int(saved["restarts"]), str(saved["script"]), int(saved["ranks"]))
         except (ValueError, LookupError, TypeError):
             pass
         raise UserError(f"{path} is damaged or from another version; delete it to count restarts anew")
 
-    def leave(self, job_id: str, link: Link) -> None:
+    def write(self, job_id: str, record: Record) -> None:
         """Raises OSError."""
-        draft = self._path(job_id, "new")
-        draft.write_text(json.dumps({"version": VERSION, **link._asdict()}))
-        draft.replace(self._path(job_id, "json"))
+        write_atomically(self._path(job_id, "json"), json.dumps({"version": VERSION, **record._asdict()}))
 
     def world_size(self) -> int:
         try:
