@@ -24,7 +24,8 @@ SlurmdLogFile=$RIG/slurmd-%n.log
 MailProg=/bin/true
 MpiDefault=none
 # With cred_expire above, a requeued job starts again in seconds, not in two minutes.
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+# Only the backfill scheduler starts heterogeneous jobs.
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/affinity
