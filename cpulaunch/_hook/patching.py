@@ -125,6 +125,7 @@ def _like_builtin(function: Any, original: Any) -> Any:
 
 _attributes: dict[str, _Attribute] = {}
 _operators: dict[str, tuple[str, Any]] = {}
+_functions: dict[str, list[str]] = {}
 
 
 def patch(feature: str, target: str, wrap: Wrap, *, optional: bool = False) -> Callable[[], None]:
@@ -179,9 +180,15 @@ def override_operator(
     after_import("torch", guarded(register, f"{feature}'s kernel for {operator}"))
 
 
+def replace_code(feature: str, function: Any, code: Any) -> None:
+    """Give one of the script's own functions another body. All that refers to the function goes on doing so."""
+    function.__code__ = code
+    _functions[f"{function.__module__}:{function.__qualname__}"] = [feature]
+
+
 def applied() -> dict[str, list[str]]:
     """Each target that is patched now, with its features from the outermost in."""
-    found = {target: [feature] for target, (feature, _) in _operators.items()}
+    found = _functions | {target: [feature] for target, (feature, _) in _operators.items()}
     for target, attribute in _attributes.items():
         if attribute.layers:
             found[target] = sorted((layer.feature for layer in attribute.layers), key=ORDER.index)

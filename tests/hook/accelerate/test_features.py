@@ -5,7 +5,7 @@ from cpulaunch.model import Grant, Machine, Runtime, Share, Situation
 from cpulaunch.planner.features import plan_features
 from cpulaunch.settings import OPTIONS, Settings
 
-OPERATORS = ["fast_dropout", "fast_attention", "fast_rnn", "fast_softmax"]
+OPERATORS = ["fast_dropout", "fast_attention", "fast_rnn", "fast_softmax", "fast_gelu"]
 
 
 def share(threads, spare=0):

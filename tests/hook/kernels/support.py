@@ -25,6 +25,8 @@ def installed(*names):
         with mock.patch.object(native, "load", lambda name: loaded.append(name) or load(name)):
             yield loaded
     finally:
+        torch.nn.modules.module._global_module_registration_hooks.clear()
+        patching._functions.clear()
         for target in set(patching._operators) - operators:
             patching._operators.pop(target)[1]._destroy()
         for target, attribute in patching._attributes.items():

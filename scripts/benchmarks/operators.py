@@ -1,0 +1,112 @@
+"""Times each replaced operator, forward and backward, in turns with torch's own. Run it on an idle machine.
+
+    cpulaunch --fast scripts/benchmarks/operators.py [WORD ...]
+
+Only the cases that hold one of the words are run. ATEN_CPU_CAPABILITY=avx2 narrows the vectors of torch and ours.
+"""
+
+import math
+import statistics
+import sys
+import time
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from _cpulaunch_hook.kernels import calls
+from torch import nn
+
+SECONDS_A_CASE = 0.5
+LEAST_TURNS = 3
+
+
+def given(function, *shapes):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    return lambda: function(*inputs), inputs
+
+
+def attention(batch, heads, length, width, key_heads=None, **options):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), **options)
+
+    return given(attend, (batch, length, heads, width), *[(batch, length, key_heads or heads, width)] * 2)
+
+
+def recurrent(kind, batch, steps, hidden, packed=False, **options):
+    module, x = kind(128, hidden, **options), torch.randn(steps, batch, 128)
+    if packed:
+        x = nn.utils.rnn.pack_padded_sequence(x, torch.linspace(steps, steps / 4, batch).long())
+    return lambda: module(x)[0][0] if packed else module(x)[0], list(module.parameters())
+
+
+def cross_entropy(rows, classes):
+    return given(partial(F.cross_entropy, target=torch.randint(classes, (rows,))), (rows, classes))
+
+
+class Gelu(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def gelu_by_hand(*shape):
+    original, model = Gelu.forward.__code__, nn.Sequential(Gelu())
+    written = type(Gelu.forward)(original, globals())
+    return given(lambda x: model(x) if calls.ordinary() else written(None, x), shape)
+
+
+CASES = {
+    "dropout, 64 × 128": lambda: given(F.dropout, (64, 128)),
+    "dropout, 1024 × 1024": lambda: given(F.dropout, (1024, 1024)),
+    "attention, 4 × 12 × 256 × 32": lambda: attention(4, 12, 256, 32, dropout_p=0.1),
+    "attention, 32 × 4 × 20 × 16": lambda: attention(32, 4, 20, 16, dropout_p=0.1),
+    "attention, 1 × 8 × 1024 × 64, causal": lambda: attention(1, 8, 1024, 64, dropout_p=0.1, is_causal=True),
+    "attention, 4 × 12 × 256 × 64, no dropout": lambda: attention(4, 12, 256, 64),
+    "attention, 32 × 4 × 20 × 16, no dropout": lambda: attention(32, 4, 20, 16),
+    "attention, 1 × 8 × 1024 × 128, no dropout, causal, grouped": lambda: attention(
+        1, 8, 1024, 128, 2, is_causal=True, enable_gqa=True
+    ),
+    "rnn, GRU, batch 32, 100 steps, 256 units": lambda: recurrent(nn.GRU, 32, 100, 256),
+    "rnn, GRU, batch 1, 20 steps, 64 units": lambda: recurrent(nn.GRU, 1, 20, 64),
+    "rnn, GRU, batch 64, 4 steps, 1024 units": lambda: recurrent(nn.GRU, 64, 4, 1024),
+    "rnn, tanh, batch 32, 100 steps, 256 units": lambda: recurrent(nn.RNN, 32, 100, 256),
+    "rnn, LSTM, batch 32, 100 steps, 256 units": lambda: recurrent(nn.LSTM, 32, 100, 256),
+    "rnn, LSTM, batch 20, 35 steps, 650 units": lambda: recurrent(nn.LSTM, 20, 35, 650),
+    "rnn, LSTM, batch 128, 30 steps, 64 units": lambda: recurrent(nn.LSTM, 128, 30, 64),
+    "rnn, LSTM, batch 32, 100 steps, 256 units, packed": lambda: recurrent(nn.LSTM, 32, 100, 256, True),
+    "softmax, cross-entropy, 1024 × 16000": lambda: cross_entropy(1024, 16000),
+    "softmax, cross-entropy, 256 × 1000": lambda: cross_entropy(256, 1000),
+    "softmax, log-softmax, 1024 × 16000": lambda: given(lambda x: x.log_softmax(1), (1024, 16000)),
+    "softmax, log-softmax, 256 × 1000": lambda: given(lambda x: x.log_softmax(1), (256, 1000)),
+    "gelu, by hand, 1024 × 1024": lambda: gelu_by_hand(1024, 1024),
+    "gelu, tanh, 1024 × 1024": lambda: given(partial(F.gelu, approximate="tanh"), (1024, 1024)),
+    "gelu, erf, 1024 × 1024": lambda: given(F.gelu, (1024, 1024)),
+    "gelu, erf, 256 × 256": lambda: given(F.gelu, (256, 256)),
+}
+
+
+def race(forward, inputs):
+    """The median seconds of torch's and of ours."""
+    gradient, times = torch.ones_like(forward()), ([], [])
+    end = time.perf_counter() + SECONDS_A_CASE
+    while time.perf_counter() < end or len(times[0]) < LEAST_TURNS:
+        for taken, context in zip(times, (mock.patch.object(calls, "_is_plain_thread", bool), nullcontext())):
+            with context:
+                start = time.perf_counter()
+                torch.autograd.grad(forward(), inputs, gradient)
+                taken.append(time.perf_counter() - start)
+    return map(statistics.median, times)
+
+
+def main(words):
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}\n")
+    print("| operator | torch, ms | ours, ms | speed-up |\n|---|---|---|---|")
+    for name, make in CASES.items():
+        if not words or any(word in name for word in words):
+            theirs, ours = race(*make())
+            print(f"| {name} | {1000 * theirs:.2f} | {1000 * ours:.2f} | {theirs / ours:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,109 @@
+import ctypes
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cpulaunch._hook.kernels import native, streams
+from tests.hook.kernels.support import installed, threads
+
+SOURCE = """
+#include <omp.h>
+#include <stdint.h>
+void fill(float *out, int64_t whole, double part, const int64_t *list, const float *none) {
+    out[0] = whole + part + list[1] + !none;
+#pragma omp parallel
+    out[1] = omp_get_num_threads();
+}
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    (tmp_path / "probe.c").write_text(SOURCE)
+    monkeypatch.setattr(native, "SOURCES", tmp_path)
+    monkeypatch.setattr(native, "_libraries", {})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
+    return tmp_path / "a cache" / "cpulaunch" / "kernels"
+
+
+def filled(library):
+    out = torch.zeros(2)
+    library.fill(out, 100, 0.5, (0, 10), None)
+    return out.tolist()
+
+
+def test_c_gets_its_arguments_and_torchs_threads(cache):
+    library = native.load("probe")
+    with threads(3), ThreadPoolExecutor(1) as pool:
+        assert filled(library) == pool.submit(filled, library).result() == [111.5, 3]
+    [built] = cache.glob("*/*")
+    assert "NEEDED" not in subprocess.run(["readelf", "-d", built], capture_output=True, text=True, check=True).stdout
+
+
+def test_many_builds_at_once_leave_one_library(cache):
+    with ThreadPoolExecutor(6) as pool:
+        libraries = list(pool.map(native.build, ["probe"] * 6, ["DEFAULT"] * 6))
+    assert [filled(library)[0] for library in libraries] == [111.5] * 6
+    assert [path.name for path in cache.glob("*/*")] == ["library.so"] and len(os.listdir(cache)) == 1
+
+
+def test_a_node_without_a_compiler_uses_the_cache_until_the_source_changes(cache, monkeypatch, tmp_path):
+    native.build("probe", "DEFAULT")
+    monkeypatch.setenv("PATH", "")
+    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
+    with pytest.raises(OSError, match="no gcc"):
+        native.build("probe", "AVX2")
+    (tmp_path / "new.h").write_text("/* a header */")
+    with pytest.raises(OSError, match="no gcc"):
+        native.build("probe", "DEFAULT")
+
+
+def test_a_cache_that_cannot_be_written_or_read_only_costs_time(cache, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", str)
+        native.build("probe", "DEFAULT")
+    next(cache.glob("*/*")).write_text("damaged")
+    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "probe.c"))
+    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
+
+
+@pytest.mark.parametrize(("path", "cause"), [("", "no gcc on PATH"), (os.environ["PATH"], "gcc failed: .*too old")])
+def test_without_its_c_an_operator_is_torchs_and_one_line_says_so(cache, monkeypatch, capfd, tmp_path, path, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(native, "SOURCES", type(tmp_path)())
+    (tmp_path / "dropout.c").write_text("#error too old")
+    monkeypatch.setenv("PATH", path)
+    expected = F.dropout(torch.ones(9000))
+    with installed("dropout"):
+        torch.manual_seed(0)
+        assert torch.equal(F.dropout(torch.ones(9000)), expected)
+        F.dropout(torch.ones(9000))
+    assert re.fullmatch(f"cpulaunch: --fast runs torch's own operators .*{cause}.*\n", capfd.readouterr().err)
+
+
+def threefry(counter, key, rounds):
+    turns = [(10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20)]
+    key = [*key, 0x1BD11BDA ^ key[0] ^ key[1] ^ key[2] ^ key[3]]
+    x = [(word + part) % 2**32 for word, part in zip(counter, key)]
+    for done in range(1, rounds + 1):
+        for a, b, bits in zip((0, 2), (1, 3) if done % 2 else (3, 1), turns[(done - 1) % 8]):
+            x[a] = (x[a] + x[b]) % 2**32
+            x[b] = (x[b] << bits | x[b] >> 32 - bits) % 2**32 ^ x[a]
+        if done % 4 == 0:
+            x = [(x[i] + key[(done // 4 + i) % 5] + (i == 3) * done // 4) % 2**32 for i in range(4)]
+    return x
+
+
+def test_the_generator_is_threefry():
+    assert threefry([0] * 4, [0] * 4, 13) == [0x531C7E4F, 0x39491EE5, 0x2C855A92, 0x3D6ABF9A]  # Random123's own answer
+    with installed("dropout"), streams.seeded_by(lambda: 5 << 32 | 7):
+        kept = F.dropout(torch.ones(3, 8, 16)) != 0
+    for lane in range(16):
+        words = threefry([lane, 0, 2, 0], [7, 5, 0, 0], 12)
+        assert kept[2, :, lane].tolist() == [not word >> bit & 1 for bit in (31, 15) for word in words]
