@@ -63,6 +63,7 @@ CASES = {
     "attention, 32 × 4 × 20 × 16": lambda: attention(32, 4, 20, 16, dropout_p=0.1),
     "attention, 1 × 8 × 1024 × 64, causal": lambda: attention(1, 8, 1024, 64, dropout_p=0.1, is_causal=True),
     "attention, 4 × 12 × 256 × 64, no dropout": lambda: attention(4, 12, 256, 64),
+    "attention, 1 × 2 × 2048 × 128, no dropout": lambda: attention(1, 2, 2048, 128),
     "attention, 32 × 4 × 20 × 16, no dropout": lambda: attention(32, 4, 20, 16),
     "attention, 1 × 8 × 1024 × 128, no dropout, causal, grouped": lambda: attention(
         1, 8, 1024, 128, 2, is_causal=True, enable_gqa=True

@@ -1,23 +1,27 @@
-"""scaled_dot_product_attention in cache-sized blocks, for the calls that torch would compute in whole matrices.
+"""scaled_dot_product_attention in cache-sized blocks. The backward pass computes the weights again, so none are kept.
 
-Those have dropout, or a mask that is learned. The backward pass computes the weights again, so none are kept.
+With dropout or a learned mask, torch computes whole matrices. Otherwise it has blocks too, slower at most sizes.
 """
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_internals import never_compiled
+from ..torch_internals import ATTENTION_BACKEND, never_compiled, resolve
 from . import native, streams
-from .calls import gradients_of, ordinary, ordinary_backward, replace
+from .calls import gradients_of, ordinary, ordinary_backward, replace, torchs_own
 
+_OPERATOR = "aten::scaled_dot_product_attention"
+_BLOCKED = 1  # SDPBackend.FLASH_ATTENTION
 _BLOCK = 64  # queries, as in attention.c
 _WIDEST_VECTOR = 16
 _PARALLEL_FROM = 16384  # scores
+# Beyond these, torch's blocks are the better ones.
+FEWEST_QUERIES, MOST_KEYS = 16, 2048
 
 
 class _Options(NamedTuple):
@@ -28,7 +32,7 @@ class _Options(NamedTuple):
 
 
 def install() -> None:
-    replace("aten::scaled_dot_product_attention", _attention)
+    replace(_OPERATOR, _attention)
 
 
 def _attention(
@@ -43,17 +47,34 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     if not (
-        (0 < p < 1 or (p == 0 and mask is not None and mask.requires_grad))
+        0 <= p < 1
         and ordinary(q, k, v)
         and (mask is None or (not causal and (ordinary(mask) or ordinary(mask, dtype=torch.bool))))
         and _shapes_fit(q, k, v, mask, enable_gqa)
-        and torch.backends.cuda.math_sdp_enabled()  # which holds for the CPU too
-        and native.load("attention")
     ):
+        return NotImplemented
+    grouping = {"enable_gqa": True} if enable_gqa else {}  # new in torch 2.5
+    blocked = resolve(ATTENTION_BACKEND)(q, k, v, mask, p, causal, **grouping) == _BLOCKED
+    if blocked and not (q.shape[-2] >= FEWEST_QUERIES and k.shape[-2] <= MOST_KEYS and _is_like_queries(q)):
+        return NotImplemented
+    if not native.load("attention"):
         return NotImplemented
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     options = _Options(causal, scale, p, streams.next_seed() if p else 0)
-    return _Attention.apply(*map(_with_adjacent_columns, (q, k, v)), _additive(mask, k.shape[-2]), options)
+    mask = None if mask is None else _additive(mask, k.shape[-2], copy=not blocked)
+    return _Attention.apply(*map(_with_adjacent_columns, (q, k, v)), mask, options, blocked)
+
+
+def _is_like_queries(q: Any) -> bool:
+    """Whether torch's output would be `empty_like(q)`, and that have adjacent columns."""
+    return min(q.stride()[:-1]) >= q.shape[-1] > 1 and _follows_the_queries()
+
+
+@cache
+def _follows_the_queries() -> bool:
+    """Whether the output of torch's blocked kernel is laid out as the queries are. In old releases it is not."""
+    x = torch.zeros(1, 2, 2, 2, dtype=torch.float32, device="cpu")
+    return bool(torchs_own(_OPERATOR)(x, x, x).is_contiguous())
 
 
 def _shapes_fit(q: Any, k: Any, v: Any, mask: Any, grouped: bool) -> bool:
@@ -72,24 +93,22 @@ def _with_adjacent_columns(x: Any) -> Any:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _additive(mask: Any, keys: int) -> Any:
-    """A copy, since torch lets a script change its mask before the backward pass."""
-    if mask is None:
-        return None
+def _additive(mask: Any, keys: int, copy: bool) -> Any:
+    """`copy` is for the calls after which torch lets a script change its mask."""
     if not mask.requires_grad:
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # undoes expand()
     mask = mask.expand(*mask.shape[:-1], keys)
     if mask.dtype is torch.bool:
         return mask.new_full(mask.shape, -math.inf, dtype=torch.float32).masked_fill_(mask, 0)
-    return mask.clone(memory_format=torch.contiguous_format)
+    return mask.clone(memory_format=torch.contiguous_format) if copy else _with_adjacent_columns(mask)
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, options: _Options) -> Any:
+    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, options: _Options, like_queries: bool) -> Any:
         ctx.save_for_backward(q, k, v, mask)
         ctx.options = options
-        out = q.new_empty(*q.shape[:-1], v.shape[-1])
+        out = torch.empty_like(q) if like_queries else q.new_empty(*q.shape[:-1], v.shape[-1])
         _run(native.load("attention").attention, (q, k, v, mask, out), options)
         return out
 
@@ -98,7 +117,8 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Any) -> Any:
         inputs = q, k, v, mask = ctx.saved_tensors
         if not ordinary_backward(gradient, *inputs):
-            return *gradients_of(partial(_reference, ctx.options), inputs, [gradient], ctx.needs_input_grad[:4]), None
+            reference = partial(_reference, ctx.options)
+            return *gradients_of(reference, inputs, [gradient], ctx.needs_input_grad[:4]), None, None
         parts = _parts(q, k)
         dq = _with_adjacent_columns(torch.empty_like(q))
         dk, dv = (_with_adjacent_columns(torch.empty_like(x)) if parts == 1 else _stacked(x, parts) for x in (k, v))
@@ -107,7 +127,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         _run(native.load("attention").attention_backward, tensors, ctx.options, parts)
         if parts > 1:
             dk, dv = dk.view(parts, *k.shape).sum(0), dv.view(parts, *v.shape).sum(0)
-        return dq, dk, dv, None if dmask is None else dmask.sum_to_size(mask.shape), None
+        return dq, dk, dv, None if dmask is None else dmask.sum_to_size(mask.shape), None, None
 
 
 def _threads(q: Any, k: Any) -> int:

@@ -20,8 +20,7 @@ import torch
 from ..notices import first_line, notices
 
 SOURCES = Path(__file__).parent
-# With no library linked, OpenMP's functions are those that torch loaded, and the file suits a node with another libc.
-_FLAGS = "-std=gnu11 -O2 -fPIC -shared -nostdlib -fopenmp -ffp-contract=fast -fno-math-errno -fno-strict-aliasing"
+_FLAGS = "-std=gnu11 -O2 -fPIC -fopenmp -ffp-contract=fast -fno-math-errno -fno-strict-aliasing"
 _VECTOR_FLAGS = {"AVX512": "-mavx512f -mavx512dq -mfma", "AVX2": "-mavx2 -mfma -mtune=haswell"}
 _BUILD_SECONDS = 120
 _FILE = "library.so"
@@ -112,8 +111,17 @@ def _compile(source: Path, flags: list[str], scratch: Path) -> Path:
         raise FileNotFoundError("no gcc on PATH; install or load one, or run once on a like node that has one")
     folder = scratch / "built"
     folder.mkdir()
+    _run([compiler, *flags, "-c", source, "-o", scratch / "object.o"])
+    # With no library linked, OpenMP is the one that torch loaded, and the file suits a node with another libc.
+    _run([compiler, "-shared", "-nostdlib", scratch / "object.o", "-lgcc", "-o", folder / _FILE])
+    with open(folder / _FILE, "rb") as file:
+        os.fsync(file.fileno())
+    return folder
+
+
+def _run(command: list[str | Path]) -> None:
     done = subprocess.run(
-        [compiler, *flags, str(source), "-o", str(folder / _FILE), "-lgcc"],
+        command,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",
@@ -122,7 +130,4 @@ def _compile(source: Path, flags: list[str], scratch: Path) -> Path:
     )
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise OSError(f"{compiler} failed: {errors[0] if errors else done.stderr}")
-    with open(folder / _FILE, "rb") as file:
-        os.fsync(file.fileno())
-    return folder
+        raise OSError(f"{command[0]} failed: {errors[0] if errors else done.stderr}")

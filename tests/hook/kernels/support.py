@@ -198,22 +198,24 @@ def _outcome(way, function, inputs):
 
 
 def assert_unusual_calls_are_torchs(name, function, *inputs, but=()):
-    """Under each of UNUSUAL, the result is torch's to the last bit, or the same kind of error."""
+    """Under each of UNUSUAL, the result is torch's to the last bit, or the same kind of error.
+
+    `but` names those that reach the operator as an ordinary call, and so may differ by rounding.
+    """
     failures = 0
     for title, way in UNUSUAL.items():
-        if title in but:
-            continue
         expected = _outcome(way, function, inputs)
         with installed(name):
             got = _outcome(way, function, inputs)
         failures += isinstance(expected, type)
+        limit = 1e-5 if title in but else 0
         if isinstance(expected, (type, list)):
             assert got == expected, title
         else:
             assert not isinstance(got, type), (title, got)
             for x, y in zip(_listed(got), _listed(expected)):
                 assert type(x) is type(y), title
-                torch.testing.assert_close(x, y, rtol=0, atol=0, equal_nan=True, msg=title)
+                torch.testing.assert_close(x, y, rtol=limit, atol=limit, equal_nan=True, msg=title)
     assert failures <= 3, "torch itself refuses most of these calls, so they show nothing"
 
 

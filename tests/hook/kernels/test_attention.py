@@ -79,6 +79,15 @@ def test_a_learned_mask_without_dropout():
     check(*inputs(), torch.randn(3, 70, 45).masked_fill(torch.arange(45) > 30, -math.inf).requires_grad_(), p=0)
 
 
+def test_without_dropout():
+    check(*inputs(), p=0, is_causal=True)
+    check(*inputs(value_width=9), torch.randn(70, 45), p=0)
+    check(*inputs(heads=6, key_heads=2), torch.ones(70, 45, dtype=torch.bool).tril(-3), p=0, enable_gqa=True)
+    check(*(x.transpose(1, 2) for x in torch.randn(2, 40, 3, 3, 16).unbind(2)), torch.randn(2, 1, 1, 40), p=0)
+    check(*torch.randn(3, 40, 2, 3, 16).permute(0, 2, 3, 1, 4), p=0)
+    assert_like_torch("attention", attend, *inputs(queries=1), ours=False, second=False)
+
+
 def test_padding_and_fully_masked_rows():
     padding = (torch.arange(45) < torch.tensor([20, 0])[:, None])[:, None, None]
     check(*inputs(), padding)

@@ -43,7 +43,10 @@ def test_extreme_values(form):
 
 def test_unusual_calls_and_errors_are_torchs():
     x = torch.randn(200, 200)
-    support.assert_unusual_calls_are_torchs("gelu", lambda x: F.gelu(x, approximate="tanh"), x)
+    # functorch unwraps its tensors and calls again.
+    support.assert_unusual_calls_are_torchs(
+        "gelu", lambda x: F.gelu(x, approximate="tanh"), x, but=["func.grad", "vmap"]
+    )
     support.assert_batched_gradients_agree("gelu", F.gelu, x)
     support.assert_raises_as_torch("gelu", lambda: F.gelu(x, approximate="sigmoid"))
 
