@@ -76,6 +76,33 @@ def is_placeholder(tensor: object) -> bool:
 
 NEW_PROCESS_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
 DEFAULT_STORE = "torch.distributed.distributed_c10d:_get_default_store"
+NEW_REDUCER = "torch.nn.parallel.distributed:DistributedDataParallel._ddp_init_helper"
+REGISTER_COMM_HOOK = "torch.distributed:_register_comm_hook"
+REGISTER_BUILTIN_COMM_HOOK = "torch.distributed:_register_builtin_comm_hook"
+
+
+def gloo_backend(group: Any) -> Any:
+    """None if the group's CPU tensors go another way."""
+    try:
+        backend = group._get_backend(sys.modules["torch"].device("cpu"))
+    except RuntimeError:
+        return None
+    return backend if type(backend).__name__ == "ProcessGroupGloo" else None
+
+
+def timeout_seconds(group: Any) -> float:
+    return float(gloo_backend(group).options._timeout.total_seconds())
+
+
+def may_skip_buckets(ddp: Any) -> bool:
+    """Whether a communication hook might not be called for each bucket, in order."""
+    return bool(getattr(ddp, "skip_all_reduce_unused_params", False) or getattr(ddp, "_use_python_reducer", False))
+
+
+def averages_over_active_ranks(ddp: Any) -> bool:
+    """As after `join(divide_by_initial_world_size=False)`."""
+    join = ddp._join_config
+    return bool(join.enable and join.is_first_joinable and not ddp._divide_by_initial_world_size)
 
 
 # Trials

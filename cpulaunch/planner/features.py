@@ -50,6 +50,9 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
         names.remove("bf16")
         text = "--bf16: this CPU has no bf16 instructions and would be slower, so the job stays in fp32"
         notes.append(Note("no-bf16", text, warning=True))
+    has_ranks = settings.ddp is not None or situation.outer
+    if situation.machine.system != "linux" or not (has_ranks or settings.shm_allreduce):  # a script may spawn its own
+        names = [name for name in names if name != "shm_allreduce"]
     if not holds_mkl_back(situation.machine):
         names = [name for name in names if name != "fast_mkl"]
         if settings.fast_mkl:

@@ -17,6 +17,7 @@ FAST = (
     "fast_rnn",
     "fast_softmax",
     "fast_gelu",
+    "shm_allreduce",
 )
 
 
@@ -33,6 +34,7 @@ class Accelerations:
     fast_rnn: bool | None = option(None, switch, "Run each GRU, RNN or LSTM layer as one operator.")
     fast_softmax: bool | None = option(None, switch, "Fuse log-softmax and cross-entropy over many classes.")
     fast_gelu: bool | None = option(None, switch, "Compute GELU in one pass, also where it is written out by hand.")
+    shm_allreduce: bool | None = option(None, switch, "Sum the gradients of a node's ranks in shared memory.")
     bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
     compile: bool = option(False, switch, "Run the model through torch.compile.")
     ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")

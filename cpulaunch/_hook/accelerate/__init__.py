@@ -26,6 +26,8 @@ def install(config: dict[str, Any]) -> None:
         from . import mkl
 
         mkl.install()
+    if "shm_allreduce" in use:
+        _once_torch_is_imported("..collectives")
     if "fused_optimizer" in use:
         _once_torch_is_imported(".fused")
     if operators := [name for name in use if name.startswith("fast_") and name != "fast_mkl"]:
