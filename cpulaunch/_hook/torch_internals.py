@@ -243,3 +243,44 @@ def never_compiled(function: Any) -> Any:
 
 
 # Split batches
+
+SAVED_TENSOR_HOOKS = "torch:_C._autograd._top_saved_tensors_default_hooks"
+FORWARD_GRADIENTS_ON = "torch:_C._is_fwd_grad_enabled"  # false inside an autograd.Function
+RUN_BACKWARD = "torch.autograd.graph:_engine_run_backward"
+WILL_RUN_NODE = "torch:_C._will_engine_execute_node"
+SET_THREADS = "torch:_C.set_num_threads"
+FUNCTION_MODES = "torch:_C._len_torch_function_stack"
+TOP_FUNCTION_MODE = "torch.overrides:_get_current_function_mode"
+WITHOUT_TOP_FUNCTION_MODE = "torch.overrides:_pop_mode_temporarily"
+ANY_GLOBAL_HOOK = "torch.nn.modules.module:_has_any_global_hook"
+PROFILING = "torch:_C._autograd._profiler_enabled"
+KEYS_AFTER = "torch:_C._dispatch_keyset_full_after"
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_STATE = ("_modules", "_parameters", "_buffers", "_compiled_call_impl", *_MODULE_HOOKS)
+
+
+def has_hooks(module: Any) -> bool:
+    return any(map(vars(module).get, _MODULE_HOOKS))
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_compiled_code(value: object) -> bool:
+    """Whether torch.compile has made this function."""
+    return isinstance(value, type(resolve)) and "_torchdynamo_orig_callable" in vars(value)
+
+
+def is_observed() -> bool:
+    """Whether something follows this thread's operators or modules, and would miss those of other threads."""
+    tests = (FUNCTION_MODES, DISPATCH_MODES, ANY_GLOBAL_HOOK, PROFILING, IN_FUNCTORCH)
+    return any(resolve(test)() for test in tests) or resolve(FORWARD_AD_LEVEL) >= 0
+
+
+def use_count(tensor: Any) -> int:
+    return int(tensor._use_count())
+
+
+def after_backend_select(keys: Any) -> Any:
+    return keys & resolve(KEYS_AFTER)(resolve(DISPATCH_KEY).BackendSelect)

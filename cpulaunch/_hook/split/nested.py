@@ -1,0 +1,85 @@
+"""Reaches the tensors in the arguments and results of an operator or a model."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..notices import first_line
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), range, enum.Enum, type)
+SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
+MAX_ITEMS = 10_000
+
+
+class Whole(BaseException):
+    """Why a call cannot be split. It is no Exception, so that a forward pass does not catch it."""
+
+
+def explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, Whole) else f"it fails on a part of the batch ({first_line(error)})"
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """An operator's arguments with each tensor changed. Tuples of any class become plain ones."""
+    if isinstance(value, SCALARS):
+        return value
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [mapped(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*mapped((value.start, value.stop, value.step), change))
+    if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):
+        return value
+    raise Whole(f"it hands torch a {type(value).__name__}")
+
+
+def flatten(value: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """The structure of a model's arguments or result, with all that is no tensor; and each tensor once."""
+    structure: list[Any] = []
+    tensors: dict[int, tuple[int, Any]] = {}
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        structure.append(type(item))
+        if isinstance(item, torch.Tensor):
+            structure[-1] = tensors.setdefault(id(item), (len(tensors), item))[0]
+        elif isinstance(item, SCALARS) or (type(item).__module__ == "numpy" and not hasattr(item, "__len__")):
+            structure.append(item)
+        else:
+            inside = _contents(item)
+            structure.append(len(inside))
+            pending += reversed(inside)
+        if len(structure) + len(pending) > MAX_ITEMS:  # also ends a structure that holds itself
+            raise Whole(f"it takes or returns over {MAX_ITEMS} Python objects")
+    return tuple(structure), [tensor for _, tensor in tensors.values()]
+
+
+def _contents(value: Any) -> list[Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    attributes = [*getattr(value, "__dict__", {}).items(), *(getattr(value, name, None) for name in slots)]
+    if isinstance(value, (tuple, list, dict)):
+        return [*(value.items() if isinstance(value, dict) else value), *attributes]
+    if callable(value) or not attributes:
+        raise Whole(f"it takes or returns a {type(value).__name__}")
+    return attributes
+
+
+def rebuilt(value: Any, old: list[Any], new: list[Any]) -> Any:
+    """A copy of `value`, of the same classes, that holds the `new` tensors in place of the `old`."""
+    return copy.deepcopy(value, dict(zip(map(id, old), new)))
+
+
+def check_unchanged(arguments: Any, before: tuple[tuple[Any, ...], list[Any]]) -> None:
+    structure, tensors = flatten(arguments)
+    if structure != before[0] or not all(map(operator.is_, tensors, before[1])):
+        raise Whole("it changes its arguments")
