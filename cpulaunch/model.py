@@ -188,6 +188,14 @@ class Share(NamedTuple):
     pinned: bool
 
 
+class Shard(NamedTuple):
+    """Under --split, where one part of each batch is computed."""
+
+    cpus: tuple[int, ...]  # none: anywhere on the rank's
+    threads: int
+    nodes: tuple[int, ...]  # of those CPUs
+
+
 class MemoryPlan(NamedTuple):
     policy: str  # default (unchanged), preferred, local, bind or interleave
     nodes: tuple[int, ...]
@@ -204,6 +212,7 @@ class RankPlan:
     argv: tuple[str, ...]  # with numactl in front where it binds
     hooks: Mapping[str, object]  # feature of cpulaunch._hook -> its config
     host: str | None = None
+    shards: tuple[Shard, ...] = ()
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -222,6 +231,7 @@ class RankPlan:
             "threads": self.share.threads,
             "pinned": self.share.pinned,
             "memory": {"policy": self.memory.policy, "nodes": list(self.memory.nodes)},
+            "shards": [{"cpus": list(s.cpus), "threads": s.threads, "nodes": list(s.nodes)} for s in self.shards],
             "env": dict(self.env),
             "unset": list(self.unset),
             "argv": list(self.argv),

@@ -71,7 +71,8 @@ def _advice() -> str:
         return "If Horovod or mpi4py exchanges the gradients, pass --allow-solo-ranks"
     return (
         "Call torch.distributed.init_process_group('gloo') and wrap the model in DistributedDataParallel; "
-        "or use --instances for independent copies, or --allow-solo-ranks if the ranks cooperate in another way"
+        "or use --split, which needs no edit, --instances for independent copies, or --allow-solo-ranks if the "
+        "ranks cooperate in another way"
     )
 
 

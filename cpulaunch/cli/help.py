@@ -22,6 +22,7 @@ Options go before it. Each is also a variable: --threads is CPULAUNCH_THREADS.
 Examples:
   cpulaunch train.py --epochs 3     instead of `python train.py --epochs 3`
   cpulaunch --fast train.py         also speed up the training step
+  cpulaunch --split train.py        divide each batch among the sockets
   cpulaunch --ddp train.py          one DDP rank per socket, instead of torchrun
   cpulaunch --watch train.py        see why a job is slow
   cpulaunch tune train.py           find the fastest settings, and keep them

@@ -74,6 +74,12 @@ def _show(whole: Plan, profile: str | None) -> None:
             cpulist.readable(share.loader_cpus),
             f"{rank.memory.policy} {cpulist.readable(rank.memory.nodes)}",
         )
+        for index, shard in enumerate(rank.shards):
+            where = cpulist.readable(shard.cpus) if shard.cpus else "not pinned"
+            memory = f"first touch {cpulist.readable(shard.nodes)}" * (
+                rank.memory.policy != "interleave" and bool(shard.nodes)
+            )
+            ranks.add_row(f"  shard {index}", *[""] * (1 + hosts), str(shard.threads), where, "", memory)
     console.print(ranks)
     if len(whole.ranks) > _MOST_ROWS:
         console.print(f"and {len(whole.ranks) - _MOST_ROWS} more ranks; --json has them all")

@@ -37,6 +37,8 @@ def summary(job: Job) -> str:
         who = counted(len(shares), "rank" if plan.mode == "ddp" else "instance") + " x "
     cpus = cpulist.readable(cpu for share in shares for cpu in share.cpus)
     parts = [f"{who}{threads} on CPUs {cpus}", f"{plan.openmp} OpenMP", f"{plan.allocator} allocator"]
+    if shards := plan.ranks[0].shards:
+        parts.append(f"up to {len(shards)} shards of each batch")
     parts += [note.text for note in plan.notes if note.code == "accelerations"]
     return ", ".join(parts + ([f"profile {job.profile}"] if job.profile else []))
 

@@ -12,6 +12,7 @@ from cpulaunch.planner.allocator import Allocator, plan_allocator
 from cpulaunch.planner.features import plan_features
 from cpulaunch.planner.openmp import NAMES, OpenMP, choose_openmp, plan_binding, plan_spin, spin_adapts
 from cpulaunch.planner.placement import numactl_prefix, place, plan_memory
+from cpulaunch.planner.shards import plan_shards, shards_binding
 from cpulaunch.planner.variables import preloaded, preloaded_allocator, thread_variables, users_value
 from cpulaunch.settings import Settings
 
@@ -37,7 +38,8 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
     ranks = []
     for index, share in enumerate(shares):
         said = notes if index == 0 else []  # the same words would follow for each rank
-        binding = plan_binding(situation, settings, openmp.family, share, said)
+        shards, shards_reason = plan_shards(situation, settings, share, said)
+        binding = (shards_binding if shards else plan_binding)(situation, settings, openmp.family, share, said)
         share = binding.share
         memory, memory_reason = plan_memory(situation, share, settings.memory, said)
         reasons.setdefault("affinity", binding.reason)
@@ -70,6 +72,14 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
             if allocator.name != "system":
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
                 hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
+        if shards:
+            reasons.setdefault("shards", shards_reason)
+            hooks["split"] = {
+                "shards": [(shard.cpus, shard.threads) for shard in shards],
+                "forced": isinstance(settings.split, int),
+                "allocator": allocator.name,
+                "quiet": settings.quiet,
+            }
         if mode == "ddp":
             hooks["rank_checks"] = {"solo": settings.allow_solo_ranks}
         binds = memory.policy != "default" or set(share.cpus) != situation.grant.cpus
@@ -80,7 +90,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         env = {name: value for name, value in env.items() if name not in unset}
         # torchrun fills in this placeholder.
         words = [word.replace("${local_rank}", str(index)) for word in command] if mode == "ddp" else command
-        ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *words), hooks))
+        ranks.append(RankPlan(rank, local_rank, share, memory, env, unset, (*prefix, *words), hooks, shards=shards))
     if situation.machine.system != "linux":
         text = f"on {situation.machine.system} only threads are set: pinning, NUMA and allocators need Linux"
         notes.append(Note("not-linux", text, True))

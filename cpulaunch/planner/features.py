@@ -68,7 +68,7 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
             f"is torch {version}; use --fast, or install torch=={IPEX_TORCH}.* and "
             f"intel-extension-for-pytorch=={IPEX_TORCH}.*"
         )
-    if version and _release(version) < _release(OLDEST_TORCH) and set(names) - ON_ANY_TORCH:
+    if version and release(version) < release(OLDEST_TORCH) and set(names) - ON_ANY_TORCH:
         left_out = ", ".join(name for name in names if name not in ON_ANY_TORCH).replace("_", "-")
         notes.append(Note("old-torch", f"off, as torch {version} is older than {OLDEST_TORCH}: {left_out}", True))
         names = [name for name in names if name in ON_ANY_TORCH]
@@ -77,7 +77,7 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
     return names
 
 
-def _release(version: str) -> list[int]:
+def release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 

@@ -60,8 +60,14 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
         notes.append(Note("node-not-whole", text, warning=2 * len(granted) <= len(machine.cpus)))
     if outer and len(shares) > 1:
         shares = [shares[outer.local_rank % len(shares)]]
-    if len(group_by(working, "socket")) > 1 and len(groups) == 1 and not outer and shares[0].pinned:
-        advice = "often faster: --ddp (a rank per socket) or --sockets 0; `cpulaunch tune` finds out"
+    if (
+        len(group_by(working, "socket")) > 1
+        and len(groups) == 1
+        and not outer
+        and shares[0].pinned
+        and not settings.split
+    ):
+        advice = "often faster: --split (any script), --ddp (a DDP script) or --sockets 0; `cpulaunch tune` finds out"
         notes.append(Note("several-sockets", f"one process spans several sockets; {advice}", warning=True))
     return Placement(shares, {"ranks": why, "threads": thread_reason, "loader": _loader_reason(shares[0], settings)})
 

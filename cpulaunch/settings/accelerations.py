@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cpulaunch.settings.option import choice, number, option, switch
 
 MAX_WORKERS = 1024
+MAX_SHARDS = 64
 FAST = (
     "channels_last",
     "fused_optimizer",
@@ -38,6 +39,13 @@ class Accelerations:
     bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
     compile: bool = option(False, switch, "Run the model through torch.compile.")
     ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")
+    split: str | int | None = option(
+        None,
+        choice("socket", "numa", "l3", otherwise=number(1, MAX_SHARDS)),
+        "Divide each batch among the sockets (the default), numa nodes or l3s, if that is faster. N shards force it.",
+        "[PER|N]",
+        bare="socket",
+    )
     workers: int | str | None = option(
         None,
         choice("auto", otherwise=number(0, MAX_WORKERS)),

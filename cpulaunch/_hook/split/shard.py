@@ -146,9 +146,9 @@ class Shard(Mode):
             and ((pattern[0][0], step.args[1]), pattern[1]) == (step.args, step.kwargs)
         ):
             own, whole = args[1], step.args[1]  # as in loss / len(x)
-            if {type(own), type(whole)} <= {int, float} and own % self.part.size == 0:
-                if own // self.part.size * self.part.batch == whole:
-                    return args[0], whole
+            numbers = {type(own), type(whole)} <= {int, float}
+            if numbers and own % self.part.size == 0 and own // self.part.size * self.part.batch == whole:
+                return args[0], whole
         raise self._differs()
 
     def _own_rows(self, rows: Any) -> Any:
@@ -170,9 +170,9 @@ class Shard(Mode):
             if not step.operands:
                 self._learn(step.result, torch.empty(*args or [kwargs["size"]]))
             return together.draw(step, args, kwargs, self.part, self.proof.cuts.get(step.result.number))
-        if step.name in COMBINED and not (step.results and step.results[0].number in cuts):
-            if any(ref.number in cuts for ref in step.operands):
-                return together.reduce(step, args, kwargs, self.part)
+        reduces = step.name in COMBINED and not (step.results and step.results[0].number in cuts)
+        if reduces and any(ref.number in cuts for ref in step.operands):
+            return together.reduce(step, args, kwargs, self.part)
         result = step.function(*args, **kwargs)
         if step.name == "arange":
             self._learn(step.result, result)

@@ -116,7 +116,7 @@ def _team_asleep() -> Iterator[None]:
 
 
 class Team:
-    def __init__(self, shards: list[dict[str, Any]]) -> None:
+    def __init__(self, shards: list[tuple[list[int], int]]) -> None:
         self.size = len(shards)
         self._jobs: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in shards]
         self._turn = threading.RLock()
@@ -126,11 +126,11 @@ class Team:
         threads, set_threads = torch.get_num_threads(), torch_internals.resolve(torch_internals.SET_THREADS)
 
         def settle(index: int) -> None:
-            if shards[index]["cpus"]:
+            if shards[index][0]:
                 with suppress(OSError):  # the script has moved itself, or the launch has said that masks are refused
-                    os.sched_setaffinity(0, shards[index]["cpus"])
+                    os.sched_setaffinity(0, shards[index][0])
             torch.get_num_threads()
-            set_threads(max(1, min(shards[index]["threads"], threads // self.size)))
+            set_threads(max(1, min(shards[index][1], threads // self.size)))
 
         self.run(settle, self.size, counted=False)
         set_threads(threads)

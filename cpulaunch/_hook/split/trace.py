@@ -99,9 +99,13 @@ def check_layer(call: Callable[..., Any], module: Any, args: Any, kwargs: dict[s
             raise Whole(HOOKS)
         # Under a mode this class gives up a fast path, whose results differ where the batch is padded.
         padded = kwargs.get("src_key_padding_mask", args[2] if len(args) > 2 else None) is not None
-        if isinstance(module, torch.nn.TransformerEncoder) and padded and not module.training:
-            if module.use_nested_tensor:
-                raise Whole("nn.TransformerEncoder evaluates padded batches as nested tensors")
+        if (
+            isinstance(module, torch.nn.TransformerEncoder)
+            and padded
+            and not module.training
+            and module.use_nested_tensor
+        ):
+            raise Whole("nn.TransformerEncoder evaluates padded batches as nested tensors")
 
     mode = running.mode
     assert mode

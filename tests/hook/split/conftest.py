@@ -1,10 +1,12 @@
 import functools
+import os
 
 import pytest
 import torch
 
 from cpulaunch._hook.notices import notices
 from cpulaunch._hook.patching import patch
+from cpulaunch._hook.safety import MAIN_PID
 from cpulaunch._hook.split import attempt
 from cpulaunch._hook.split.calls import Calls
 
@@ -14,7 +16,7 @@ SHARDS = 3  # so that most batches divide unevenly
 @functools.cache
 def calls():
     """One for the process, whose threads last."""
-    return Calls({"shards": [{"cpus": [], "threads": 1}] * SHARDS, "forced": True, "allocator": "system"})
+    return Calls({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system"})
 
 
 class Split:
@@ -56,6 +58,7 @@ def split(monkeypatch):
         return value
 
     monkeypatch.setattr(attempt.Splitter, "attempt", counting)
+    monkeypatch.setenv(MAIN_PID, str(os.getpid()))
     monkeypatch.setattr(notices, "tell", result.lines.append)
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)

@@ -82,7 +82,8 @@ def hook_on_features(model, x):
 
 @pytest.mark.parametrize(
     ("make", "loss_of"),
-    [(critic, use) for use in (penalty, third_derivative, meta_step, backward_twice, written_to, hook_on_weight)]
+    [(critic, use) for use in (penalty, meta_step, backward_twice, written_to, hook_on_weight)]
+    + [(with_features, third_derivative)]  # torch's own for batch norm takes the statistics for constants
     + [(with_features, use) for use in (gradient_of_features, retained_features, hook_on_features)],
 )
 def test_use_of_gradients(split, make, loss_of):

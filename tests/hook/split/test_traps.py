@@ -80,7 +80,7 @@ MIXING = {
     "branch on the size": (lambda net, x: net.layer(x.sin() if len(x) > 4 else x), "which operators"),
     "returns the size": (lambda net, x: {len(x): net.layer(x)}, "what it returns"),
     "read into Python": (lambda net, x: net.layer(x) / x.abs().max().item(), "into Python"),
-    "through NumPy": (lambda net, x: net.layer(torch.from_numpy(x.numpy()[::-1].copy())), "uses numpy"),
+    "through NumPy": (lambda net, x: net.layer(torch.from_numpy(x.numpy()[::-1].copy())), "hands torch a ndarray"),
     "made by NumPy": (lambda net, x: net.layer(x) * torch.from_numpy(numpy.ones(1) * len(x)), "out of torch's sight"),
     "own backward": (lambda net, x: Normalised.apply(net.layer(x)), "autograd.Function"),
     "hook on an activation": (lambda net, x: ((h := net.layer(x)).register_hook(F.normalize), h)[1], "function"),

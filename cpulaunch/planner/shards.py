@@ -1,0 +1,64 @@
+"""--split: divides a rank's compute threads among shards."""
+
+from __future__ import annotations
+
+from cpulaunch import cpulist
+from cpulaunch.formatting import counted
+from cpulaunch.model import Core, Note, Shard, Share, Situation
+from cpulaunch.planner.cores import by_count, per_domain
+from cpulaunch.planner.features import release
+from cpulaunch.planner.openmp import Binding
+from cpulaunch.planner.variables import BINDING_VARIABLES, users_value
+from cpulaunch.settings import Settings
+
+OLDEST_TORCH = "2.8"
+
+
+def plan_shards(
+    situation: Situation, settings: Settings, share: Share, notes: list[Note]
+) -> tuple[tuple[Shard, ...], str]:
+    """The shards, if any, and why."""
+    per, version = settings.split, situation.runtime.torch_version
+    if per is None or per == 1:
+        return (), ""
+    if version and release(version) < release(OLDEST_TORCH):
+        notes.append(Note("old-torch", f"--split is off, as torch {version} is older than {OLDEST_TORCH}", True))
+        return (), ""
+    cores = situation.machine.cores_within(frozenset(share.compute_cpus))
+    domains = per_domain(cores, per, True, []) if isinstance(per, str) else []
+    if isinstance(per, int):
+        groups, why = by_count(cores, per, []), f"{per}, as asked; every call that can be split is split"
+        if per > share.threads:
+            text = f"{per} shards, but a rank has {counted(share.threads, 'thread')}; fewer shards would be faster"
+            notes.append(Note("oversubscribed", text, True))
+    elif min(share.threads, len(cores)) < 2:
+        notes.append(Note("one-core", "--split is off: a rank computes on one core", True))
+        return (), ""
+    elif 1 < len(domains) <= share.threads:
+        groups, why = domains, f"one for each {per}, where split calls prove faster than whole ones"
+    else:
+        groups, why = by_count(cores, 2, []), "the two halves of the cores, where split calls prove faster"
+    # Unpinned threads may still be kept to a whole socket. Any smaller part would be the one that every job picks.
+    placed = share.pinned or (groups is domains and settings.affinity != "none")
+    return tuple(_shard(situation, group, share, len(groups), placed) for group in groups), why
+
+
+def _shard(situation: Situation, cores: list[Core], share: Share, count: int, placed: bool) -> Shard:
+    cpus = tuple(sorted(cpu for core in cores for cpu in core.cpus))
+    threads = max(len(cpus) * share.threads // len(share.compute_cpus) if share.pinned else share.threads // count, 1)
+    if count > len(situation.machine.cores_within(frozenset(share.compute_cpus))):
+        threads = 1  # they share the cores
+    if not placed or situation.machine.system != "linux":
+        return Shard((), threads, ())
+    return Shard(cpus, threads, tuple(sorted({core.node for core in cores})))
+
+
+def shards_binding(situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]) -> Binding:
+    """OpenMP would pin every shard's team to the same first places. Left alone, a team inherits its shard's mask."""
+    theirs = [name for name in BINDING_VARIABLES if users_value(situation, name)]
+    if theirs := theirs + ["--affinity"] * (settings.affinity not in ("auto", "none")):
+        notes.append(Note("conflict", f"--split places the threads itself, and wins over {', '.join(theirs)}", True))
+    env = {} if family == "gnu" else {"KMP_AFFINITY": "disabled"}
+    unset = tuple(name for name in BINDING_VARIABLES if name in situation.environ and name not in env)
+    reason = f"each shard's threads on its own CPUs; all others on {cpulist.readable(share.cpus)}"
+    return Binding(share._replace(pinned=False), env, unset, reason, automatic=True)
