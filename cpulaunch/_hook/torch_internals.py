@@ -107,6 +107,13 @@ def averages_over_active_ranks(ddp: Any) -> bool:
 
 # Trials
 
+ARCHIVE_WRITER = "torch:_C.PyTorchFileWriter.__init__"
+ARCHIVE_READER = "torch:_C.PyTorchFileReader.__init__"
+SAVE_SCRIPT_MODULE = "torch:_C.ScriptModule.save"
+SAVE_MOBILE_MODULE = "torch:_C.ScriptModule._save_for_mobile"
+SAVE_SCRIPT_FUNCTION = "torch:_C.ScriptFunction.save"
+LOAD_SCRIPT_MODULE = "torch:_C.import_ir_module"
+
 
 # Accelerations
 

@@ -1,23 +1,21 @@
 """cpulaunch compare"""
 
 import os
-import statistics
 from typing import Annotated, Any, Optional
 
 import typer
 
 from cpulaunch.cli import trial_options as shared
 from cpulaunch.cli.invocation import Invocation, parse
-from cpulaunch.compare import output as exports
-from cpulaunch.compare import page, terminal
+from cpulaunch.compare import output
 from cpulaunch.compare.analysis import MOST_ROUNDS, analyse
-from cpulaunch.compare.results import Results, Run, save_results
-from cpulaunch.compare.rounds import new_results, open_results, pending_runs, run_rounds
-from cpulaunch.compare.variants import Variant, read_variants
+from cpulaunch.compare.results import open_results
+from cpulaunch.compare.rounds import new_results, run_comparison
+from cpulaunch.compare.variants import read_variants
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
-from cpulaunch.formatting import counted
-from cpulaunch.trials.experiment import Subject
+from cpulaunch.reports.tables import result_console
+from cpulaunch.trials.experiment import Experiment
 
 
 def _file(help: str) -> Any:
@@ -36,7 +34,7 @@ def compare(
     ] = None,
     rounds: Annotated[
         Optional[int],
-        typer.Option(metavar="N", min=1, max=MOST_ROUNDS, help="Runs of each variant. Default: enough for a 10% gain."),
+        typer.Option(metavar="N", min=1, max=MOST_ROUNDS, help="Runs of each variant. Default: enough for a 5% gain."),
     ] = None,
     tolerance: Annotated[
         float, typer.Option(metavar="PERCENT", min=0, max=100, help="Differences within this are equivalent.")
@@ -57,15 +55,16 @@ def compare(
     warmup: shared.Warmup = 3,
     metric: shared.Metric = None,
     lower_is_better: shared.LowerIsBetter = False,
+    separate: shared.Separate = False,
     writable: shared.Writable = None,
 ) -> int:
     """Measure settings against each other and plain python: `compare --vary threads=14,28 train.py`."""
     invocation: Invocation = ctx.obj
     outputs = [
-        ("--json", json_file, exports.to_json),
-        ("--csv", csv, exports.to_csv),
-        ("--markdown", markdown, exports.to_markdown),
-        ("--html", html, page.to_html),
+        ("--json", json_file, output.to_json),
+        ("--csv", csv, output.to_csv),
+        ("--markdown", markdown, output.to_markdown),
+        ("--html", html, output.to_html),
     ]
     files = {"--results": results, **{flag: path for flag, path, _ in outputs}}
     _check_files({flag: path for flag, path in files.items() if path is not None})
@@ -73,18 +72,18 @@ def compare(
     patience = shared.read_time(timeout, "--timeout")
     variants = read_variants(variant or [], vary or [], _read_flags)
     target = invocation.required_target()
-    subject = Subject(target, invocation.chosen(), method, os.environ, writable or [], invocation.no_python)
-    path, stored = open_results(new_results(subject, variants, rounds, seed), results, resume)
-    stored.rounds = rounds or stored.rounds
-    subject.method = stored.method
-    signals = _run(subject, variants, stored, path, patience, invocation.settings().quiet)
+    experiment = Experiment(target, invocation.chosen(), method, os.environ, writable or [], invocation.no_python)
+    path, stored = open_results(new_results(experiment, variants, rounds, seed), results, resume)
+    if separate:
+        experiment.runner.separate = "--separate asks for them"
+    signals = run_comparison(experiment, variants, stored, path, rounds, patience, invocation.settings().quiet)
 
     report = analyse(stored, tolerance / 100)
-    for _, output, render in outputs:
-        if output is not None:
-            shared.write_output(output, render(report))
+    for _, destination, render in outputs:
+        if destination is not None:
+            shared.write_output(destination, render(report))
     if shared.STDOUT not in files.values():
-        terminal.print_report(report, terminal.result_console())
+        output.print_report(report, result_console())
     say(f"raw results are in {path}")
     return 128 + signals[0] if signals else 0 if report.baseline else 1
 
@@ -104,34 +103,3 @@ def _read_flags(words: list[str]) -> dict[str, Any]:
     if invocation.words:
         raise UserError(f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'")
     return invocation.given
-
-
-def _run(
-    subject: Subject, variants: list[Variant], stored: Results, path: str, timeout: float, quiet: bool
-) -> list[int]:
-    """Returns the signals that interrupted it."""
-    settings = dict(variants)
-    left = len(pending_runs(stored))
-    stored.finished = not left
-    if left:
-        subject.announce()
-    save_results(path, stored)
-    for entrant in () if quiet else stored.entrants:
-        if entrant.same_as:
-            say(f"{entrant.name} is the same plan here as {entrant.same_as}, and shares its runs")
-    if stored.runs and not quiet:
-        say(f"resuming {path}: {counted(len(stored.runs), 'run')} done, {left} to go")
-
-    with terminal.ending_like_ctrl_c() as signals, terminal.progress(quiet) as advance:
-
-        def after_run(run: Run, left: int) -> None:
-            stored.method = subject.method
-            save_results(path, stored)
-            usual = statistics.median(other.result.duration for other in stored.runs)
-            text = f"round {run.round + 1}/{stored.rounds}, {run.variant}: {terminal.outcome(run.result)}"
-            advance(text, len(stored.runs) / (len(stored.runs) + left), left * usual)
-
-        run_rounds(stored, lambda name: subject.measure(settings[name], timeout), after_run)
-    stored.method = subject.method
-    save_results(path, stored)
-    return signals

@@ -22,7 +22,9 @@ Warmup = Annotated[
 ]
 Measure = Annotated[
     str,
-    typer.Option(metavar="WHAT", help="auto, steps (optimizer), batches (loader) or wall.", rich_help_panel=_PANEL),
+    typer.Option(
+        metavar="WHAT", help="auto, steps (optimizer), backward, batches (loader) or wall.", rich_help_panel=_PANEL
+    ),
 ]
 Metric = Annotated[
     Optional[str],
@@ -31,9 +33,12 @@ Metric = Annotated[
 LowerIsBetter = Annotated[
     bool, typer.Option("--lower-is-better", help="The metric is a time, not a rate.", rich_help_panel=_PANEL)
 ]
+Separate = Annotated[
+    bool, typer.Option("--separate", help="Run variants one after another, not in turns.", rich_help_panel=_PANEL)
+]
 Writable = Annotated[
     Optional[list[str]],
-    typer.Option(metavar="PATH", help="Let trials really write here, as to a download folder.", rich_help_panel=_PANEL),
+    typer.Option(metavar="PATH", help="Keep real downloads here. Never an output folder.", rich_help_panel=_PANEL),
 ]
 JsonFile = Annotated[Optional[str], typer.Option("--json", metavar="FILE", help="Write JSON; - for stdout.")]
 

@@ -8,13 +8,12 @@ import typer
 
 from cpulaunch.cli import trial_options as shared
 from cpulaunch.cli.invocation import Invocation
-from cpulaunch.compare import terminal
 from cpulaunch.planner.variables import settings_set_by_variables
-from cpulaunch.trials.experiment import Subject, merged
-from cpulaunch.tune import output as findings
-from cpulaunch.tune.candidates import SEARCHED, allowed_settings, list_choices
-from cpulaunch.tune.destination import Destination
-from cpulaunch.tune.tuning import Tried, Tuning
+from cpulaunch.reports.tables import result_console
+from cpulaunch.trials.experiment import Experiment, merged
+from cpulaunch.tune import output
+from cpulaunch.tune.candidates import SEARCHED, SearchSpace, allowed_settings
+from cpulaunch.tune.tuning import Destination, run_search
 
 
 def tune(
@@ -33,6 +32,7 @@ def tune(
     warmup: shared.Warmup = 3,
     metric: shared.Metric = None,
     lower_is_better: shared.LowerIsBetter = False,
+    separate: shared.Separate = False,
     writable: shared.Writable = None,
 ) -> int:
     """Find the fastest settings for a script, confirm them, and save them in cpulaunch.toml."""
@@ -42,46 +42,31 @@ def tune(
     method = shared.read_method(measure, seconds, warmup, metric, lower_is_better)
     allowed = allowed_settings(only, skip, allow_precision, allow_ranks)
     target, chosen, settings = invocation.required_target(), invocation.chosen(), invocation.settings()
-    subject = Subject(target, chosen, method, os.environ, writable or [], invocation.no_python)
-    allowed -= {*chosen, *settings_set_by_variables(subject.job.situation)}
-    destination = Destination(target, subject.machine, settings.profile, save)
+    experiment = Experiment(target, chosen, method, os.environ, writable or [], invocation.no_python)
+    if separate:
+        experiment.runner.separate = "--separate asks for them"
+    allowed -= {*chosen, *settings_set_by_variables(experiment.job.situation)}
+    destination = Destination(target, experiment.machine, settings.profile, save)
     kept, earlier = destination.divide(allowed)
-    subject.build_on(kept)
-    subject.announce()
-
-    with terminal.ending_like_ctrl_c() as signals, terminal.progress(settings.quiet) as advance:
-
-        def on_trial(tried: Tried, elapsed: float) -> None:
-            text = f"{tried.phase} {findings.name_of(tried.values)}: {terminal.outcome(tried.result)}"
-            advance(text, min(1.0, elapsed / allowance), allowance - elapsed)
-
-        tuning = Tuning(
-            allowance,
-            subject.measure,
-            lambda value: subject.method.speed(value),
-            lambda traits: list_choices(subject, traits, allowed),
-            on_trial,
-            earlier,
-        )
-        tuning.run()
-    if not tuning.history:
+    experiment.build_on(kept)
+    space = SearchSpace(experiment, allowed)
+    search, signals = run_search(experiment, space, earlier, allowance, settings.quiet)
+    if not search.history:
         return 128 + signals[0]
 
-    command = subject.command_line(tuning.winner)
-    console = terminal.result_console(stderr=json_file == shared.STDOUT)
-    findings.print_findings(tuning, console)
-    if tuning.confirmed:
-        console.print(f"Fastest:\n  {command}", soft_wrap=True)
-    else:
-        console.print(f"The default settings stay: {tuning.reason}.", soft_wrap=True)
-    saved = tuning.confirmed and destination.saving
+    winner = space.spelled(search.winner)
+    command = experiment.command_line(winner)
+    console = result_console(stderr=json_file == shared.STDOUT)
+    output.print_findings(search, space.spelled, console)
+    lines = [f"Fastest:\n  {command}" if search.confirmed else f"The default settings stay: {search.reason}."]
+    saved = destination.path if search.confirmed and destination.saving else None
     if saved:
         given = {name: value for name, value in invocation.given.items() if name in (*SEARCHED, "fast")}
-        note = f"{findings.gain_text(tuning)}, {time.strftime('%Y-%m-%d')}"
-        destination.save(merged(kept, {**given, **tuning.winner}), note)
-        console.print(f"Saved in {destination.path}, which a plain cpulaunch now uses.", soft_wrap=True)
-    elif earlier and not tuning.confirmed:
-        console.print(f"{destination.path} is unchanged, and still sets {findings.name_of(earlier)}.", soft_wrap=True)
+        destination.save(merged(kept, {**given, **winner}), f"{output.gain_text(search)}, {time.strftime('%Y-%m-%d')}")
+        lines.append(f"Saved in {saved}, which a plain cpulaunch now uses.")
+    elif earlier and not search.confirmed:
+        lines.append(f"{destination.path} is unchanged, and still sets {output.name_of(earlier)}.")
+    console.print("\n".join(lines), soft_wrap=True)
     if json_file is not None:
-        shared.write_output(json_file, findings.to_json(tuning, command, destination.path if saved else None))
+        shared.write_output(json_file, output.to_json(search, space.spelled, command, saved))
     return 128 + signals[0] if signals else 0

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from dataclasses import dataclass
 
-from cpulaunch.compare.results import Entrant, Results, Run
+from cpulaunch.compare.results import Launch, Results, Run
 from cpulaunch.trials import statistics as stats
 from cpulaunch.trials.measurement import OK, REFUSED, loss_shift
 from cpulaunch.trials.statistics import Ratio
@@ -27,6 +28,11 @@ class Row:
     failures: int = 0
     loss_shift: float | None = None
     note: str = ""
+    traceback: str = ""  # Of its last failure.
+
+    @property
+    def speed(self) -> float | None:
+        return 1.0 if self.verdict == BASELINE else self.ratio.estimate if self.ratio else None
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Report:
     noise: float | None
     conclusion: str
     remarks: list[str]
+    took_turns: bool
 
 
 def _good(runs: list[Run]) -> dict[int, Run]:
@@ -61,18 +68,19 @@ def _is_seeded(runs: list[Run]) -> bool:
     return all(abs(loss_shift(result, results[0]) or 0) < 0.01 for result in results)
 
 
-def _row(results: Results, entrant: Entrant, baseline: str | None, error_rate: float, margin: float) -> Row:
-    source = entrant.same_as or entrant.name
+def _row(results: Results, launch: Launch, baseline: str | None, error_rate: float, margin: float) -> Row:
+    source = launch.same_as or launch.name
     runs, reference = results.runs_of(source), results.runs_of(baseline or "")
     values, good = _values(runs), _good(runs)
     failed = [run.result for run in runs if run.result.status != OK]
-    notes = [f"same plan here as {entrant.same_as}"] if entrant.same_as else []
-    if entrant.refusal:
-        return Row(entrant.name, entrant.command, REFUSED, {}, note=entrant.refusal)
+    notes = [f"same plan here as {launch.same_as}"] if launch.same_as else []
+    if launch.refusal:
+        return Row(launch.name, launch.command, REFUSED, {}, note=launch.refusal)
+    traceback = failed[-1].traceback if failed else ""
     if not values:
         verdict = failed[-1].status if failed else NOT_RUN
         note = "; ".join(notes + [result.detail for result in failed[-1:]])
-        return Row(entrant.name, entrant.command, verdict, {}, failures=len(failed), note=note)
+        return Row(launch.name, launch.command, verdict, {}, failures=len(failed), note=note, traceback=traceback)
     if failed:
         notes.append(f"{len(failed)} of {len(runs)} runs failed ({failed[-1].status}, {failed[-1].detail})")
     ratio = None if source == baseline else _ratio(results, values, _values(reference), error_rate)
@@ -82,18 +90,8 @@ def _row(results: Results, entrant: Entrant, baseline: str | None, error_rate: f
     peak = max(run.result.peak_bytes or 0 for run in good.values()) or None
     shift = statistics.median_high(known) if known and _is_seeded(reference) else None
     median = statistics.median(values.values())
-    return Row(
-        entrant.name,
-        entrant.command,
-        verdict,
-        values,
-        median,
-        ratio,
-        peak,
-        len(failed),
-        shift,
-        "; ".join(notes),
-    )
+    note = "; ".join(notes)
+    return Row(launch.name, launch.command, verdict, values, median, ratio, peak, len(failed), shift, note, traceback)
 
 
 def _conclusion(results: Results, rows: list[Row], baseline: Row | None) -> tuple[Row | None, str]:
@@ -115,6 +113,15 @@ def _conclusion(results: Results, rows: list[Row], baseline: Row | None) -> tupl
     return winner, text
 
 
+def _noise(rows: list[Row], turns: bool) -> float | None:
+    """In turns the machine's drift is the same for a whole round, and only what is left matters."""
+    if not turns or len(rows) < 2:
+        return stats.noise([list(row.values.values()) for row in rows])
+    first = rows[0].values
+    spread = stats.noise([[value / first[n] for n, value in row.values.items() if n in first] for row in rows[1:]])
+    return spread and spread / math.sqrt(2)
+
+
 def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: float | None) -> list[str]:
     remarks = []
     if baseline is not None and baseline is not rows[0]:
@@ -124,7 +131,7 @@ def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: flo
         advice = f"; a 10% gain needs about --rounds {rounds}" if rounds > results.rounds else ""
         advice = advice if rounds <= MOST_ROUNDS else "; only very large differences can show"
         remarks.append(f"The machine is noisy: runs of one variant differ by ±{noise:.0%}{advice}.")
-    if results.method.measure in ("wall", "metric") and len({entrant.ranks for entrant in results.entrants}) > 1:
+    if results.method.measure in ("wall", "metric") and len({launch.ranks for launch in results.launches}) > 1:
         remarks.append("Samples were not counted, so variants with different rank counts may do different work.")
     if not results.finished:
         remarks.append("The comparison is unfinished; the same command resumes it.")
@@ -132,13 +139,16 @@ def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: flo
 
 
 def analyse(results: Results, margin: float = stats.DEFAULT_MARGIN) -> Report:
-    measured = [entrant.name for entrant in results.entrants if _values(results.runs_of(entrant.name))]
+    measured = [launch.name for launch in results.launches if _values(results.runs_of(launch.name))]
     reference = measured[0] if measured else None
     error_rate = stats.corrected(len(measured) - 1)
-    rows = [_row(results, entrant, reference, error_rate, margin) for entrant in results.entrants]
+    rows = [_row(results, launch, reference, error_rate, margin) for launch in results.launches]
     baseline = next((row for row in rows if row.name == reference), None)
-    noise = stats.noise([list(row.values.values()) for row in rows if row.name in measured])
-    units = Counter(run.result.unit for run in results.runs if run.result.status == OK)
+    good = [run.result for run in results.runs if run.result.status == OK]
+    turns = sum(result.took_turns for result in good) > len(good) / 2
+    noise = _noise([row for row in rows if row.name in measured], turns)
+    units = Counter(result.unit for result in good)
     unit = units.most_common(1)[0][0] if units else ""
     winner, conclusion = _conclusion(results, rows, baseline)
-    return Report(results, rows, unit, baseline, winner, noise, conclusion, _remarks(results, rows, baseline, noise))
+    remarks = _remarks(results, rows, baseline, noise)
+    return Report(results, rows, unit, baseline, winner, noise, conclusion, remarks, turns)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -16,14 +17,18 @@ from cpulaunch.trials.measurement import OK, Method, Observation
 FORMAT = "cpulaunch-results"
 VERSION = 1
 MAX_BYTES = 64 << 20
+RESULTS_FOLDER = "cpulaunch-results"
+_LAUNCHES_KEY = "entrants"
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Launch:
+    """How a variant is started on this machine."""
+
     name: str
     command: str
     ranks: int = 1
-    same_as: str | None = None  # An earlier entrant with the same plan, whose runs stand for both.
+    same_as: str | None = None  # An earlier variant with the same plan, whose runs stand for both.
     refusal: str | None = None  # Why it cannot be planned here.
 
 
@@ -43,7 +48,7 @@ class Results:
     method: Method
     rounds: int
     seed: int
-    entrants: list[Entrant]
+    launches: list[Launch]
     runs: list[Run] = field(default_factory=list)
     finished: bool = False
 
@@ -51,7 +56,8 @@ class Results:
         return [run for run in self.runs if run.variant == name]
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self)
+        return {"format": FORMAT, "version": VERSION, _LAUNCHES_KEY: fields.pop("launches"), **fields}
 
 
 def save_file(path: str, text: str) -> None:
@@ -81,8 +87,32 @@ def load_results(path: str) -> Results:
         if stored.pop("version") != VERSION:
             raise UserError(f"{path!r} is from another version of cpulaunch; upgrade, or name a new --results file")
         stored["method"] = Method(**stored["method"])
-        stored["entrants"] = [Entrant(**entrant) for entrant in stored["entrants"]]
+        stored["launches"] = [Launch(**launch) for launch in stored.pop(_LAUNCHES_KEY)]
         stored["runs"] = [_run(run) for run in stored["runs"]]
         return Results(**stored)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise UserError(f"{path!r} holds no results of cpulaunch compare; name another --results file") from None
+
+
+def open_results(fresh: Results, path: str | None, resume: bool | None) -> tuple[str, Results]:
+    """Where to save, and the results to add to: an unfinished run of the same comparison is taken up."""
+    if path is not None:
+        if not os.path.isfile(path) or not os.path.getsize(path):
+            return path, fresh
+        saved = load_results(path)
+        if saved.experiment != fresh.experiment or resume is False:
+            raise UserError(
+                f"{path!r} holds results of another comparison, script or machine; name a new --results file"
+            )
+        return path, saved
+    names = (f"{RESULTS_FOLDER}/{fresh.experiment}-{number}.json" for number in itertools.count(1))
+    latest, free = None, next(names)
+    while os.path.exists(free):
+        latest, free = free, next(names)
+    if latest is not None and resume is not False:
+        saved = load_results(latest)
+        if resume or not saved.finished:
+            return latest, saved
+    if resume:
+        raise UserError(f"--resume: {RESULTS_FOLDER}/ has no runs of this comparison and script; leave it out to start")
+    return free, fresh

@@ -4,90 +4,73 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import random
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cpulaunch.compare.results import Entrant, Results, Run, load_results
+from cpulaunch.compare.results import Launch, Results, Run, save_results
 from cpulaunch.compare.variants import Variant
+from cpulaunch.console import say
 from cpulaunch.errors import UserError
-from cpulaunch.trials.experiment import Subject
+from cpulaunch.formatting import counted
+from cpulaunch.trials.experiment import Experiment
 from cpulaunch.trials.measurement import HUNG, OK, Observation
-from cpulaunch.trials.statistics import rounds_needed
+from cpulaunch.trials.progress import ending_like_ctrl_c, progress
+from cpulaunch.trials.statistics import default_rounds
 
-RESULTS_FOLDER = "cpulaunch-results"
 FAILURES_ALLOWED = 2
 
+Measure = Callable[[list[str]], Iterable[tuple[str, Observation]]]  # Runs the named variants once each.
 
-def _entrants(subject: Subject, variants: Sequence[Variant]) -> list[Entrant]:
-    entrants = []
+
+def _launches(experiment: Experiment, variants: Sequence[Variant]) -> list[Launch]:
+    launches = []
     first_with: dict[str, str] = {}
     for name, values in variants:
-        entrant = Entrant(name, subject.command_line(values))
+        launch = Launch(name, experiment.command_line(values))
         if values is not None:
             try:
-                first = first_with.setdefault(subject.fingerprint(values), name)
-                ranks = len(subject.plan(values).plan.ranks)
-                entrant = dataclasses.replace(entrant, ranks=ranks, same_as=None if first == name else first)
+                first = first_with.setdefault(experiment.fingerprint(values), name)
+                ranks = len(experiment.plan(values).plan.ranks)
+                launch = dataclasses.replace(launch, ranks=ranks, same_as=None if first == name else first)
             except UserError as error:
-                entrant = dataclasses.replace(entrant, refusal=str(error))
-        entrants.append(entrant)
-    return entrants
+                launch = dataclasses.replace(launch, refusal=str(error))
+        launches.append(launch)
+    return launches
 
 
-def new_results(subject: Subject, variants: Sequence[Variant], rounds: int | None, seed: int | None) -> Results:
-    entrants = _entrants(subject, variants)
-    script = subject.target.name
+def usual_rounds(launches: Sequence[Launch], experiment: Experiment) -> int:
+    return default_rounds(len(list(_runnable(launches))) - 1, turns=not experiment.runner.separate)
+
+
+def new_results(experiment: Experiment, variants: Sequence[Variant], rounds: int | None, seed: int | None) -> Results:
+    launches = _launches(experiment, variants)
+    script = experiment.target.name
     edited = os.stat(script).st_mtime_ns if os.path.isfile(script) else None
     identity = [
-        subject.machine,
-        subject.job.python,
+        experiment.machine,
+        experiment.job.python,
         edited,
-        dataclasses.astuple(subject.method),
-        *map(dataclasses.astuple, entrants),
+        dataclasses.astuple(experiment.runner.method),
+        *map(dataclasses.astuple, launches),
     ]
     return Results(
         experiment=hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:10],
-        target=shlex.join(subject.target.words),
-        machine=subject.machine,
+        target=shlex.join(experiment.target.words),
+        machine=experiment.machine,
         started=time.strftime("%Y-%m-%d %H:%M:%S %z"),
-        method=subject.method,
-        rounds=rounds or rounds_needed(len(list(_runnable(entrants))) - 1),
+        method=experiment.runner.method,
+        rounds=rounds or usual_rounds(launches, experiment),
         seed=random.randrange(1 << 30) if seed is None else seed,
-        entrants=entrants,
+        launches=launches,
     )
 
 
-def open_results(fresh: Results, path: str | None, resume: bool | None) -> tuple[str, Results]:
-    """Where to save, and the results to add to: an unfinished run of the same comparison is taken up."""
-    if path is not None:
-        if not os.path.isfile(path) or not os.path.getsize(path):
-            return path, fresh
-        saved = load_results(path)
-        if saved.experiment != fresh.experiment or resume is False:
-            raise UserError(
-                f"{path!r} holds results of another comparison, script or machine; name a new --results file"
-            )
-        return path, saved
-    names = (f"{RESULTS_FOLDER}/{fresh.experiment}-{number}.json" for number in itertools.count(1))
-    latest, free = None, next(names)
-    while os.path.exists(free):
-        latest, free = free, next(names)
-    if latest is not None and resume is not False:
-        saved = load_results(latest)
-        if resume or not saved.finished:
-            return latest, saved
-    if resume:
-        raise UserError(f"--resume: {RESULTS_FOLDER}/ has no runs of this comparison and script; leave it out to start")
-    return free, fresh
-
-
-def _runnable(entrants: Sequence[Entrant]) -> Iterator[str]:
-    return (entrant.name for entrant in entrants if not entrant.same_as and not entrant.refusal)
+def _runnable(launches: Sequence[Launch]) -> Iterator[str]:
+    return (launch.name for launch in launches if not launch.same_as and not launch.refusal)
 
 
 def _is_given_up(runs: list[Run]) -> bool:
@@ -98,7 +81,7 @@ def _is_given_up(runs: list[Run]) -> bool:
 def pending_runs(results: Results) -> list[tuple[int, str]]:
     """Round and variant of each run to come. Every round has its own order, the same after a resume."""
     done = {(run.round, run.variant) for run in results.runs}
-    names = list(_runnable(results.entrants))
+    names = list(_runnable(results.launches))
     alive = {name for name in names if not _is_given_up(results.runs_of(name))}
     order = (
         (number, name)
@@ -108,15 +91,62 @@ def pending_runs(results: Results) -> list[tuple[int, str]]:
     return [(number, name) for number, name in order if name in alive and (number, name) not in done]
 
 
-def run_rounds(results: Results, measure: Callable[[str], Observation], after_run: Callable[[Run, int], None]) -> None:
-    """`after_run` gets each run, and how many are left."""
-    pending = pending_runs(results)
-    results.finished = not pending
-    while pending:
-        number, name = pending.pop(0)
-        run = Run(number, name, measure(name))
-        results.runs.append(run)
-        if run.result.status != OK:
-            pending = pending_runs(results)
-        results.finished = not pending
-        after_run(run, len(pending))
+def run_rounds(results: Results, measure: Measure, after_run: Callable[[Run, int], None]) -> None:
+    """`after_run` gets each run and how many are left. It may change the number of rounds."""
+    while pending := pending_runs(results):
+        number = pending[0][0]
+        names = [name for other, name in pending if other == number]
+        # The rest of a round that was interrupted cannot take turns with the runs that it will be paired with.
+        resumed = any(run.round == number for run in results.runs)
+        for name, result in measure(names[:1] if resumed else names):
+            results.runs.append(Run(number, name, result))
+            left = len(pending_runs(results))
+            results.finished = not left
+            after_run(results.runs[-1], left)
+    results.finished = True
+
+
+def run_comparison(
+    experiment: Experiment,
+    variants: Sequence[Variant],
+    results: Results,
+    path: str,
+    rounds: int | None,
+    timeout: float,
+    quiet: bool,
+) -> list[int]:
+    """Adds what is missing to `results`. Returns the signals that interrupted it."""
+    settings, runner = dict(variants), experiment.runner
+    results.rounds, runner.method = rounds or results.rounds, results.method
+    left = len(pending_runs(results))
+    results.finished = not left
+    if left:
+        experiment.announce()
+    save_results(path, results)
+    for launch in () if quiet else results.launches:
+        if launch.same_as:
+            say(f"{launch.name} is the same plan here as {launch.same_as}, and shares its runs")
+    if results.runs and not quiet:
+        say(f"resuming {path}: {counted(len(results.runs), 'run')} done, {left} to go")
+    began, earlier = time.monotonic(), len(results.runs)
+    pace = 0.0  # Seconds for each run.
+
+    def measure(names: list[str]) -> Iterator[tuple[str, Observation]]:
+        nonlocal pace
+        for number, found in enumerate(experiment.measure({name: settings[name] for name in names}, timeout)):
+            if not (rounds or earlier):  # Separate runs need more.
+                results.rounds = usual_rounds(results.launches, experiment)
+            done = len(results.runs) - earlier + (len(names) - number if found[1].took_turns else 1)
+            results.method, pace = runner.method, (time.monotonic() - began) / done
+            yield found
+
+    with ending_like_ctrl_c() as signals, progress(quiet) as advance:
+
+        def after_run(run: Run, left: int) -> None:
+            save_results(path, results)
+            text = f"round {run.round + 1}/{results.rounds}, {run.variant}: {run.result.summary}"
+            advance(text, len(results.runs) / (len(results.runs) + left), left * pace)
+
+        run_rounds(results, measure, after_run)
+    save_results(path, results)
+    return signals

@@ -41,7 +41,7 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     """The columns are the rows' keys, in the order in which they first appear."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
-    lines = [columns, *([row.get(name) for name in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     csv.writer(text).writerows(map(_not_a_formula, line) for line in lines)
     return text.getvalue()
 

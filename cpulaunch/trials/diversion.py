@@ -1,4 +1,4 @@
-"""Keeps files safe beyond the hook: a look at wrappers, stand-in commands, and a check afterwards."""
+"""For hosts without an overlay mount: sets up the hook's diversion, and looks for writes that get around it."""
 
 from __future__ import annotations
 
@@ -9,52 +9,49 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
+import cpulaunch
 from cpulaunch.errors import UserError, shown
 from cpulaunch.files import read_text
-from cpulaunch.launch.hooks import BOOT_DIR
+from cpulaunch.launch.hooks import hook_variable
 from cpulaunch.model import Target
-from cpulaunch.trials.processes import STAND_IN
+from cpulaunch.probe.root import is_under
 
-NOTICE = (
-    "trials run your real script with CPULAUNCH_TRIAL=1, and what it writes from Python is thrown away. "
-    "Not caught: a shell's > and >>, programs other than rm, mv, cp and tee, native libraries such as LMDB, "
-    "and the network (uploads, job submissions)."
-)
-STAND_INS = ("rm", "mv", "cp", "tee", "mkdir")
+COMMANDS = ("rm", "mv", "cp", "tee", "mkdir")
 FILES_WATCHED = 5000
 _REDIRECTION = re.compile(r"""(?<![-=<>])>[>|&]?\s*((?:"[^"]*"|'[^']*'|[^\s;&|()<>"'])+)""")
 _ASSIGNMENT = re.compile(r"""(?:^|[\s;])(\w+)=((?:"[^"]*"|'[^']*'|[^\s;"'])*)""")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)")
 
 
-def shared_caches(environ: Mapping[str, str]) -> list[str]:
-    """Downloads and compiled kernels are no checkpoints, and every trial would pay for them again."""
-    import getpass
-    import tempfile
+def variables(folder: str, unprotected: Sequence[str], restricted: bool, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that turn the diversion on in a trial with this folder."""
+    config = {"folder": folder, "unprotected": list(unprotected), "restricted": restricted}
+    code = f"import sys; sys.path.append({os.path.dirname(cpulaunch.__path__[0])!r}); del sys.argv[0]; "
+    code += f"from cpulaunch._hook.diversion.commands import main; main({json.dumps(config)!r})"
+    script = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", "-c", code])} "$0" "$@"\n'
+    os.mkdir(f"{folder}/bin")
+    for name in COMMANDS:
+        with open(os.open(f"{folder}/bin/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+            file.write(os.fsencode(script))
+    # Temporary files must be real, for sockets and compilers. Links lead to the data that a job has staged.
+    with contextlib.suppress(OSError), os.scandir(environ.get("TMPDIR") or tempfile.gettempdir()) as entries:
+        for entry in itertools.islice(entries, FILES_WATCHED):
+            os.symlink(os.path.abspath(entry.path), f"{folder}/tmp/{entry.name}")
+    path = os.pathsep.join([f"{folder}/bin", environ.get("PATH", os.defpath)])
+    return {**hook_variable("diversion", config), "PATH": path, "TMPDIR": f"{folder}/tmp"}
 
-    home = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folders = [
-        os.path.join(home, name) for name in ("huggingface", "torch", "torch_extensions", "matplotlib", "cpulaunch")
-    ]
-    named = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
-    folders += [environ[name] for name in named if environ.get(name)]
-    for name, parts in ("HF_HOME", ("hub", "datasets", "modules", "xet")), ("TORCH_HOME", ("hub",)):
-        folders += [os.path.join(environ[name], part) for part in parts if environ.get(name)]
-    with contextlib.suppress(KeyError, OSError):
-        folders.append(os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    return folders
 
-
-def _expand(word: str, variables: Mapping[str, str]) -> str:
-    text = _VARIABLE.sub(lambda found: variables.get(found[1] or found[3]) or found[2] or found[0], word)
+def _expand(word: str, known: Mapping[str, str]) -> str:
+    text = _VARIABLE.sub(lambda found: known.get(found[1] or found[3]) or found[2] or found[0], word)
     return os.path.expanduser(text.replace('"', "").replace("'", ""))
 
 
 def check_wrapper(target: Target, environ: Mapping[str, str], writable: Sequence[str]) -> list[str]:
-    """Refuse a wrapper that would harm a file or shed the hook; return warnings for what may."""
+    """Refuses a wrapper that redirects into an existing file, and returns warnings for new ones."""
     if target.kind == "shell":
         source, text = target.name, read_text(target.name, "wrapper")
     elif os.path.basename(target.name) in ("bash", "sh", "zsh", "dash") and target.args:
@@ -63,40 +60,24 @@ def check_wrapper(target: Target, environ: Mapping[str, str], writable: Sequence
     else:
         return []
     aware = "CPULAUNCH_TRIAL" in text
-    variables = {**environ, **{str(number): word for number, word in enumerate(target.args, 1)}}
+    known = {**environ, **{str(number): word for number, word in enumerate(target.args, 1)}}
     warnings = []
     for number, line in enumerate(text.split("\n"), 1):
         line = re.sub(r"(^|\s)#.*", "", line[:2000])
         for name, value in _ASSIGNMENT.findall(line):
-            if name == "PYTHONPATH" and "PYTHONPATH" not in value:
-                raise UserError(
-                    f"{source}:{number} replaces PYTHONPATH, which a trial needs to protect your files; "
-                    f"write PYTHONPATH={value[:60]}:$PYTHONPATH"
-                )
-            variables[name] = _expand(value, variables)
+            known[name] = _expand(value, known)
         for word in [] if aware else _REDIRECTION.findall(line):
-            path = _expand(word, variables)
-            allowed = (os.path.realpath(path) + "/").startswith(tuple(folder + "/" for folder in writable))
+            path = _expand(word, known)
+            allowed = any(is_under(os.path.realpath(path), folder) for folder in writable)
             if allowed or re.fullmatch(r"\d+|-|/dev/(?!shm).*", path):
                 continue
             if os.path.isfile(path):
                 raise UserError(
-                    f"{source}:{number} writes to {shown(path)}, which a trial cannot protect; "
-                    f"skip that where $CPULAUNCH_TRIAL is set, or pass --writable {shlex.quote(path)}"
+                    f"{source}:{number} writes to {shown(path)}, which this host cannot protect; "
+                    "skip that where $CPULAUNCH_TRIAL is set"
                 )
             warnings.append(f"{source}:{number}: every trial really writes to {shown(word)}")
     return warnings
-
-
-def write_stand_ins(folder: str, config: Mapping[str, object]) -> None:
-    root = os.path.dirname(os.path.dirname(os.path.dirname(BOOT_DIR)))
-    code = f"import sys; sys.path.append({root!r}); from {STAND_IN} import main; del sys.argv[0]; "
-    code += f"main({json.dumps(config)!r})"
-    script = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", "-c", code])} "$0" "$@"\n'
-    os.mkdir(folder)
-    for name in STAND_INS:
-        with open(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
-            file.write(os.fsencode(script))
 
 
 def _files_under(folder: str) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -123,6 +104,5 @@ def changes_since(before: Mapping[str, tuple[int, int]], folder: str, writable: 
     after = snapshot(folder)
     whole = max(len(before), len(after)) < FILES_WATCHED
     names = {*before, *after} if whole else set(before) & set(after)
-    allowed = tuple(path + "/" for path in writable)
     changed = (name for name in names if before.get(name) != after.get(name))
-    return sorted(os.path.relpath(name, folder) for name in changed if not (name + "/").startswith(allowed))
+    return sorted(os.path.relpath(name, folder) for name in changed if not any(is_under(name, w) for w in writable))

@@ -7,7 +7,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cpulaunch.console import say
@@ -17,10 +17,11 @@ from cpulaunch.launch.target import command_for
 from cpulaunch.model import Target
 from cpulaunch.profile.lookup import machine_kind, profile_path
 from cpulaunch.settings import OPTIONS, Settings, Walltime, Watching, to_flags
-from cpulaunch.trials import diversion as precautions
-from cpulaunch.trials import measurement as seen
-from cpulaunch.trials.measurement import Method, Observation
-from cpulaunch.trials.trial import Command, run_trial
+from cpulaunch.trials import diversion
+from cpulaunch.trials.measurement import REFUSED, Method, Observation
+from cpulaunch.trials.protection import NONE, OVERLAY, choose_protection
+from cpulaunch.trials.trial import Command
+from cpulaunch.trials.turns import Runner
 
 Values = Mapping[str, Any]
 
@@ -38,7 +39,7 @@ def merged(base: Values, changes: Values) -> dict[str, Any]:
     return values
 
 
-class Subject:
+class Experiment:
     """`base` holds the settings that every launch shares. `None` for settings stands for plain python."""
 
     def __init__(
@@ -52,15 +53,18 @@ class Subject:
     ) -> None:
         if target.name == "-" or (target.kind == "script" and not _can_be_read_again(target.name)):
             raise UserError("trials read the script many times, which a pipe does not allow; name a file")
-        self.target, self.method = target, method
+        self.target = target
         self.base = {name: value for name, value in base.items() if name not in NOT_IN_TRIALS}
         self._target_words = (*(["--no-python"] if no_python else []), *target.words)
         variables = {option.variable for option in OPTIONS.values()}
         self._environ = {name: value for name, value in environ.items() if name not in variables}
         self.job = self.plan({})
         self.machine = machine_kind(self.job.situation.machine, self.job.situation.grant)
-        self._writable = [os.path.realpath(os.path.expanduser(path)) for path in writable]
-        self._writable += map(os.path.realpath, precautions.shared_caches(environ))
+        grant = self.job.situation.grant
+        protection = choose_protection(writable, target.words, environ)
+        self.runner = Runner(method, protection, memory_limits=grant.memory_limits)
+        if grant.cpu_quota is not None and grant.cpu_quota < len(grant.cpus):
+            self.runner.separate = "under a CPU quota, one variant would use up the next one's time"
         self._has_run = False
 
     def build_on(self, values: Values) -> None:
@@ -69,10 +73,16 @@ class Subject:
         self.job = self.plan({})
 
     def announce(self) -> None:
-        """Say what trials cannot protect, or refuse where harm is certain."""
-        warnings = precautions.check_wrapper(self.target, self.job.environ, self._writable)
-        for text in (precautions.NOTICE, *warnings):
-            say(text)
+        """Says which protection holds and how variants are run. Refuses a wrapper that is sure to fail or do harm."""
+        protection, separate = self.runner.protection, self.runner.separate
+        lines = [protection.notice]
+        if protection.kernel != OVERLAY:
+            warnings = diversion.check_wrapper(self.target, self.job.environ, protection.real_paths)
+            lines += warnings if protection.kernel == NONE else []
+        if separate:
+            lines.append(f"separate runs, which are less precise than turns: {separate}")
+        for line in lines:
+            say(line)
 
     def settings(self, values: Values) -> Settings:
         kept = {name: value for name, value in merged(self.base, values).items() if name not in NOT_IN_TRIALS}
@@ -105,29 +115,29 @@ class Subject:
     def _command(self, values: Values | None) -> Command:
         if values is None:
             environ = {**self.job.environ, **dict(self.job.settings.env)}
-            return Command(command_for(self.target, self.job.python), environ, plain=True)
+            return Command(command_for(self.target, self.job.python), environ)
         job = self.plan(values)
         flags = dataclasses.replace(job.settings, python=job.python, quiet=True).flags()
         argv = (sys.executable, "-m", "cpulaunch", *flags, *self._target_words)
-        return Command(argv, job.environ, len(job.plan.ranks))
+        return Command(argv, job.environ, len(job.plan.ranks), plain=False)
 
-    def measure(self, values: Values | None, timeout: float) -> Observation:
-        try:
-            command = self._command(values)
-        except UserError as error:
-            return Observation(seen.REFUSED, detail=str(error))
-        before = None if self._has_run else precautions.snapshot(os.getcwd())
-        result = run_trial(command, self.method, timeout, self._writable)
+    def measure(self, variants: Mapping[str, Values | None], timeout: float) -> Iterator[tuple[str, Observation]]:
+        """One fresh launch of each, in turns where those give true ratios."""
+        commands = {}
+        for name, values in variants.items():
+            try:
+                commands[name] = self._command(values)
+            except UserError as error:
+                yield name, Observation(REFUSED, detail=str(error))
+        protection = self.runner.protection
+        before = diversion.snapshot(os.getcwd()) if protection.kernel == NONE and not self._has_run else None
         self._has_run = True
-        changed = [] if before is None else precautions.changes_since(before, os.getcwd(), self._writable)
-        if changed:
-            names = ", ".join(map(repr, changed[:5])) + (f" and {len(changed) - 5} more" if changed[5:] else "")
-            say(
-                f"really changed during the first trial: {names}; if the script did it, skip that under CPULAUNCH_TRIAL"
-            )
-        if result.status == seen.OK and self.method.measure == "auto":
-            self.method = dataclasses.replace(self.method, measure=result.traits["measure"])
-        return result
+        for result in self.runner.run(commands, timeout):
+            if before is not None and (changed := diversion.changes_since(before, os.getcwd(), protection.real_paths)):
+                names = ", ".join(map(repr, changed[:5])) + (f" and {len(changed) - 5} more" if changed[5:] else "")
+                say(f"really changed during the first trial: {names}; skip that where CPULAUNCH_TRIAL is set")
+            before = None
+            yield result
 
 
 def _can_be_read_again(path: str) -> bool:

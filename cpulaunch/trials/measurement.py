@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from cpulaunch.errors import UserError, shown
 
 OK, CRASHED, HUNG, OUT_OF_MEMORY = "ok", "crashed", "hung", "out of memory"
 UNMEASURED, REFUSED = "not measured", "cannot start"
-MEASURES = ("auto", "steps", "batches", "wall")
+MEASURES = ("auto", "steps", "backward", "batches", "wall")
 FEWEST_VALUES = 3
 LONGEST_LINE = 4096
 
@@ -39,7 +39,7 @@ class Method:
             return f"the number matched by {self.metric}"
         if self.measure in ("wall", "auto"):
             return "wall time of the whole script"
-        what = "optimizer steps" if self.measure == "steps" else "loader batches"
+        what = {"steps": "optimizer steps", "backward": "backward passes", "batches": "loader batches"}[self.measure]
         return f"{what}, timed for {self.seconds:g} s after warm-up"
 
 
@@ -52,14 +52,33 @@ class Observation:
     peak_bytes: int | None = None
     detail: str = ""
     losses: tuple[float | None, ...] = ()  # None for one that was not finite.
-    traits: Mapping[str, Any] = field(default_factory=dict)
+    traits: Mapping[str, Any] = field(default_factory=dict)  # What else was seen; any key may be missing.
+
+    @property
+    def summary(self) -> str:
+        return f"{figure(self.value)} {self.unit}" if self.status == OK else self.status
+
+    @property
+    def traceback(self) -> str:
+        """Of a failed trial; without one, the end of its output."""
+        return str(self.traits.get("traceback", ""))
+
+    @property
+    def took_turns(self) -> bool:
+        return bool(self.traits.get("turns"))
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 999.5 else f"{value:.3g}"
 
 
 def compile_metric(pattern: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise UserError(f"--metric: {shown(pattern)} is not a regular expression ({error}); mend it") from None
+        raise UserError(f"--metric: {shown(pattern)} is not a regular expression ({error}); correct it") from None
     if compiled.groups != 1:
         raise UserError(f"--metric: {shown(pattern)} needs one group around the number, like '([0-9.]+) it/s'")
     return compiled
@@ -103,29 +122,6 @@ class MetricReader:
         return statistics.median(warm) if warm else None
 
 
-def side_by_side(records: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """The processes that trained together. A wrapper's earlier stages do not add to the rate."""
-    timed = [record for record in records if record.get("steps")]
-    if not timed:
-        return []
-    main = max(timed, key=lambda record: (record["complete"], record["kind"] == "steps", record["seconds"]))
-    return [
-        record
-        for record in timed
-        if record["kind"] == main["kind"] and record["began"] <= main["ended"] and main["began"] <= record["ended"]
-    ]
-
-
-def joint_rate(records: Sequence[Mapping[str, Any]]) -> tuple[float, str]:
-    counted = "samples" if all(record["samples"] for record in records) else "steps"
-    return sum(record[counted] / record["seconds"] for record in records), f"{counted}/s"
-
-
-def joint_losses(records: Sequence[Mapping[str, Any]]) -> tuple[float | None, ...]:
-    means = (sum(losses) / len(losses) for losses in zip(*(record["losses"] for record in records)))
-    return tuple(mean if math.isfinite(mean) else None for mean in means)
-
-
 def loss_shift(first: Observation, second: Observation) -> float | None:
     """How far the first's loss lies from the second's, relatively, over the last steps that both took."""
     pairs = list(zip(first.losses, second.losses))[-5:]
@@ -134,3 +130,9 @@ def loss_shift(first: Observation, second: Observation) -> float | None:
     if not pairs or len(theirs) < len(pairs) or not sum(theirs):
         return None
     return (sum(ours) - sum(theirs)) / abs(sum(theirs)) if len(ours) == len(pairs) else math.inf
+
+
+def loss_change(shift: float | None) -> str:
+    if shift is None:
+        return ""
+    return f"{shift:+.2%}" if math.isfinite(shift) else "not finite"

@@ -1,142 +1,138 @@
-"""The processes of one trial: what they use, and their end."""
+"""The processes of one trial: pausing them together, what they use, and their end."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
+import sys
 import time
+from collections.abc import Collection
 
 import psutil
 
-from cpulaunch.launch.hooks import BOOT_DIR
+from cpulaunch.probe.root import Root
+from cpulaunch.process import tree
 
+# Elsewhere nothing would end a paused process once cpulaunch has been killed.
+CAN_PAUSE = sys.platform == "linux"
 # These only remove shared memory once the others are gone, and then leave by themselves.
-CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
-HELPER_SECONDS = 0.5
-STAND_IN = "cpulaunch._hook.trial.commands"
+_CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_F_SETSIG = 10
 
 
-def _words(process: psutil.Process) -> list[str]:
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
+def _kill_when_closed(group: int) -> tuple[int, ...]:
+    """A pipe that has the kernel kill a process group as soon as either end closes, as it does when we die.
+
+    That needs no helper process, which `kill -9` could hit too.
+    """
+    import fcntl
+
+    ends = os.pipe()
+    for end in ends if CAN_PAUSE else ():
+        with contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _is_runnable(task: str) -> bool:
+    return (Root().text(f"{task}/stat") or "").rpartition(")")[2].split()[:1] == ["R"]
 
 
-def _is_launcher(words: list[str]) -> bool:
-    return words[1:3] == ["-m", "cpulaunch"] or "cpulaunch" in map(os.path.basename, words[:2])
+def _wait_for_end(pids: Collection[int], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(tree.parent(pid) is not None for pid in pids) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
-def _is_script(words: list[str]) -> bool:
-    is_python = bool(words) and os.path.basename(words[0]).startswith("python")
-    return is_python and not _is_launcher(words) and not any(STAND_IN in word for word in words)
+class Processes:
+    def __init__(self) -> None:
+        self._known: set[psutil.Process] = set()  # psutil tells a process from a later one with its pid.
+        self._groups: dict[int, tuple[int, ...]] = {}
+        self.pids: list[int] = []  # Parents come before their children.
 
-
-def _ignores_environment(words: list[str]) -> bool:
-    for word in words[1:]:
-        if not word.startswith("-") or word[1:2] in ("c", "m"):
-            return False
-        if word[1:].isalpha() and word[1] not in "WX" and set(word) & set("IES"):
-            return True
-    return False
-
-
-class Family:
-    def __init__(self, leader: int) -> None:
-        self._leader = leader
-        self._members: dict[psutil.Process, float] = {}  # Since when; parents come before their children.
+    def add(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
-            self._members[psutil.Process(leader)] = time.monotonic()
+            self._known.add(psutil.Process(pid))
 
     def refresh(self) -> None:
-        """Members are remembered, so that they are still known once their parent has gone."""
-        self._members = {member: since for member, since in self._members.items() if _is_alive(member)}
-        found: set[psutil.Process] = set()
-        for member in list(self._members):
-            if member not in found:
-                with contextlib.suppress(psutil.Error):
-                    for child in member.children(recursive=True):
-                        found.add(child)
-                        self._members.setdefault(child, time.monotonic())
+        """Processes are remembered, so that they are still known once their parent has gone."""
+        parents = {process.pid: tree.parent(process.pid) for process in self._known if process.is_running()}
+        snapshot, groups = tree.Snapshot(), set()
+        tops = [pid for pid, parent in parents.items() if parent is not None and parent not in parents]
+        self.pids = list(dict.fromkeys(pid for top in tops for pid in (top, *snapshot.descendants(top))))
+        self._known = {process for process in self._known if process.pid in parents}
+        for pid in self.pids:
+            with contextlib.suppress(OSError):
+                groups.add(os.getpgid(pid))
+            if pid not in parents:
+                self.add(pid)
+        self._groups.update({group: _kill_when_closed(group) for group in groups - set(self._groups)})
+        for group in list(self._groups):
+            try:
+                os.killpg(group, 0)
+            except OSError:
+                self._release(group)
+
+    def _release(self, group: int) -> None:
+        for end in self._groups.pop(group):
+            os.close(end)
+
+    def send(self, number: int) -> None:
+        """By process group, which a fork cannot escape."""
+        tree.send([-group for group in self._groups], number)
+
+    def are_waiting(self) -> bool:
+        """Whether all sleep or wait for input. Threads that spin meanwhile, as OpenMP's do, are not at work."""
+        if any(_is_runnable(f"/proc/{pid}") for pid in self.pids):
+            return False
+        for pid in self.pids:
+            waits_in = Root().text(f"/proc/{pid}/wchan") or "0"
+            may_wait_for_threads = "futex" in waits_in or waits_in == "0"
+            threads = Root().names(f"/proc/{pid}/task") if may_wait_for_threads else ()
+            if any(_is_runnable(f"/proc/{pid}/task/{thread}") for thread in threads):
+                return False
+        return True
 
     def resident_bytes(self) -> int:
         total = 0
-        for member in self._members:
+        for process in self._known:
             with contextlib.suppress(psutil.Error):
-                total += 0 if _is_launcher(_words(member)) else member.memory_info().rss
+                total += 0 if tree.is_ours(process.pid) else process.memory_info().rss
         return total
 
-    def private_bytes(self, without: set[int]) -> int:
-        """Of the other members. Forked workers share most of their pages with their rank."""
+    def private_bytes(self, without: Collection[int]) -> int:
+        """Of the other processes. Forked workers share most of their pages with their rank."""
         total = 0
-        for member in self._members:
+        for process in self._known:
             with contextlib.suppress(psutil.Error):
-                total += 0 if member.pid in without else member.memory_full_info().uss
+                total += 0 if process.pid in without else process.memory_full_info().uss
         return total
 
-    def unhooked_script(self) -> str | None:
-        """A Python that a wrapper started without our hook, and that therefore writes for real."""
-        for member, since in self._members.items():
-            words = _words(member)
-            if time.monotonic() - since < HELPER_SECONDS or not _is_script(words):
-                continue
-            with contextlib.suppress(psutil.Error):
-                above = [_words(parent) for parent in member.parents() if parent in self._members]
-                if any(map(_is_script, above)) or (above and _is_launcher(above[0])):
-                    continue
-                variables = member.environ()  # Empty for a process that is just ending.
-                lost = bool(variables) and BOOT_DIR not in variables.get("PYTHONPATH", "")
-                if lost or _ignores_environment(words):
-                    return " ".join(words)
-        return None
-
-    def end(self) -> None:
-        """Stop all first, so that none reacts to another's death: a wrapper would run its next line."""
-        self._adopt_orphans()
-        stopped: list[psutil.Process] = []
-        cleaners: list[psutil.Process] = []
-        for _ in range(20):
-            self.refresh()
-            running = [member for member in self._members if member not in stopped + cleaners]
-            if not running:
-                break
-            for member in running:
-                if any(name in word for word in _words(member)[:6] for name in CLEANERS):
-                    cleaners.append(member)
-                else:
-                    stopped.append(member)
-                    with contextlib.suppress(psutil.Error):
-                        member.send_signal(signal.SIGSTOP)
-        # Children first: the kernel wakes a stopped process group when its parent dies.
-        self._kill(stopped[::-1])
-        self._wait(cleaners, 10.0)
-        self._kill(cleaners)
-        for member in stopped:  # Intel's and LLVM's OpenMP remove this file only at a regular exit.
+    def kill(self, session: int) -> None:
+        """Stops all first, so that none reacts to another's death: a wrapper would run its next line."""
+        for pid in psutil.pids():  # Orphans that were never seen with a parent.
             with contextlib.suppress(OSError):
-                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{member.pid}_{os.getuid()}")
-
-    def _adopt_orphans(self) -> None:
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError, psutil.Error):
-                if pid and os.getsid(pid) == self._leader:
-                    self._members.setdefault(psutil.Process(pid), time.monotonic())
-
-    def _kill(self, members: list[psutil.Process]) -> None:
-        for member in members:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
-        self._wait(members, 30.0)  # Until their memory is free, the next trial would be measured against them.
-
-    @staticmethod
-    def _wait(members: list[psutil.Process], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while any(map(_is_alive, members)) and time.monotonic() < deadline:
-            time.sleep(0.01)
+                if pid and os.getsid(pid) == session:
+                    self.add(pid)
+        stopped: set[int] = set()
+        while True:
+            self.refresh()
+            self.send(signal.SIGSTOP)
+            if stopped.issuperset(self.pids):
+                break
+            stopped.update(self.pids)
+        cleaners = [pid for pid in self.pids if any(name in " ".join(tree.command(pid)[:6]) for name in _CLEANERS)]
+        others = [pid for pid in self.pids if pid not in cleaners]
+        tree.send(cleaners, signal.SIGCONT)
+        tree.send(others[::-1], signal.SIGKILL)  # Children first: a group that loses its parent is woken.
+        _wait_for_end(others, 30)  # Until their memory is free, the next trial would be measured against them.
+        _wait_for_end(cleaners, 10)
+        tree.send([pid for pid in cleaners if tree.parent(pid) is not None], signal.SIGKILL)
+        for group in list(self._groups):
+            self._release(group)
+        for pid in others:  # Intel's and LLVM's OpenMP remove this file only at a regular exit.
+            with contextlib.suppress(OSError):
+                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")

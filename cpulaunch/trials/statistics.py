@@ -12,6 +12,9 @@ ERROR_RATE = 0.05
 DEFAULT_MARGIN = 0.03
 SMALLEST_GAIN = 0.005  # An interval must clear 1 by this much, which keeps false calls under the error rate.
 NOISY = 0.08
+# The gain that the default number of rounds finds, and the spread between fresh processes that it allows for.
+GAIN_IN_TURNS, NOISE_IN_TURNS = 0.05, 0.02
+GAIN_APART, NOISE_APART = 0.10, 0.05
 
 FASTER, SLOWER, EQUIVALENT, INCONCLUSIVE = "faster", "slower", "equivalent", "inconclusive"
 
@@ -63,20 +66,6 @@ def paired_ratio(pairs: Sequence[tuple[float, float]], error_rate: float = ERROR
     return Ratio(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), len(logs))
 
 
-def alternating_ratio(pairs: Sequence[tuple[float, float]], error_rate: float) -> Ratio:
-    """The same for runs in the order AB BA AB..., which cancels drift by itself.
-
-    Taking the spread within each side doubles the degrees of freedom, which matters for a few runs.
-    """
-    sides = list(zip(*pairs))
-    mean = math.log(statistics.geometric_mean(sides[0]) / statistics.geometric_mean(sides[1]))
-    spread = noise(sides)
-    if spread is None:
-        return Ratio(math.exp(mean), 0.0, math.inf, len(pairs))
-    reach = min(t_critical(error_rate, 2 * len(pairs) - 2) * spread * math.sqrt(2 / len(pairs)), 50.0)
-    return Ratio(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), len(pairs))
-
-
 def corrected(comparisons: int) -> float:
     """Bonferroni's share of the error rate, so that it holds for the whole table."""
     return ERROR_RATE / max(1, comparisons)
@@ -91,7 +80,11 @@ def noise(groups: Sequence[Sequence[float]]) -> float | None:
     return math.sqrt(sum(statistics.variance(group) * (len(group) - 1) for group in repeated) / freedom)
 
 
-def rounds_needed(comparisons: int, gain: float = 0.10, spread: float = 0.05, power: float = 0.94) -> int:
+def default_rounds(comparisons: int, turns: bool) -> int:
+    return rounds_needed(comparisons, GAIN_IN_TURNS, NOISE_IN_TURNS) if turns else rounds_needed(comparisons)
+
+
+def rounds_needed(comparisons: int, gain: float = GAIN_APART, spread: float = NOISE_APART, power: float = 0.94) -> int:
     """How many rounds find a true gain, under that spread between runs, with about that probability."""
     effect = (math.log1p(gain) - math.log1p(SMALLEST_GAIN)) / (spread * math.sqrt(2))
     for rounds in range(3, 1000):

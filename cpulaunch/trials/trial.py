@@ -1,36 +1,39 @@
-"""Runs one trial: a fresh launch of the user's script, measured and then ended."""
+"""One trial: a fresh launch of the user's script, which can be paused, is measured, and is then killed."""
 
 from __future__ import annotations
 
 import codecs
-import contextlib
-import glob
-import json
 import os
 import re
 import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import IO, Any
 
-from cpulaunch._hook.trial.ending import FINISHED, LEADER, RECORD
 from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.hooks import hook_variable, hook_variables
-from cpulaunch.trials import measurement as seen
-from cpulaunch.trials.diversion import write_stand_ins
-from cpulaunch.trials.measurement import Method, MetricReader, Observation
-from cpulaunch.trials.processes import Family
+from cpulaunch.process import signals, tree
+from cpulaunch.trials.measurement import (
+    CRASHED,
+    HUNG,
+    OK,
+    OUT_OF_MEMORY,
+    REFUSED,
+    UNMEASURED,
+    Method,
+    MetricReader,
+    Observation,
+)
+from cpulaunch.trials.processes import Processes
+from cpulaunch.trials.protection import LANDLOCK, NONE, Protection
+from cpulaunch.trials.timing import FEWEST_STEPS, ProgressLog, joint_result, side_by_side
 
-POLL_SECONDS = 0.05
-EXIT_POLL_SECONDS = 0.004  # Where the moment of the exit is the measurement.
-CENSUS_SECONDS = 0.5  # A look at the process table costs the trial CPU time, so it is rare.
-TAIL_BYTES = 8192
-LONGEST_TEMP_DIR = 30  # multiprocessing puts sockets there, whose paths hold 108 bytes.
+_CENSUS_SECONDS = 0.5  # A look at the processes costs the trial CPU time, so it is rare.
+_HOOK_SECONDS = 1.2
+_TAIL_BYTES, _TAIL_LINES = 16384, 40
+_LEAST_FREE_BYTES = 1 << 30
 _NO_MEMORY = re.compile(r"MemoryError|(can't|cannot) allocate memory|out[ -]of[ -]memory|bad_alloc|\bOOM\b", re.I)
 
 
@@ -39,156 +42,221 @@ class Command:
     argv: tuple[str, ...]
     environ: Mapping[str, str]
     ranks: int = 1
-    plain: bool = False  # No launcher will put the hook on PYTHONPATH.
+    plain: bool = True  # No launcher of ours will bring the hook in.
 
 
-@contextlib.contextmanager
-def _trial_folder() -> Iterator[str]:
-    parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_DIR else "/tmp"
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="cpulaunch-", dir=parent))
-    try:
-        for name in ("out", "tmp"):
-            os.mkdir(os.path.join(folder, name))
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not leave stopped processes behind."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+class Trial:
+    """It runs from the start. `poll` sets `result` once it has failed or ended; `close` must always follow."""
 
+    def __init__(self, command: Command, method: Method, protection: Protection, timeout: float) -> None:
+        self._command, self._method, self._protection, self._timeout = command, method, protection, timeout
+        self.result: Observation | None = None
+        self.logs: list[ProgressLog] = []  # Of the processes that train side by side.
+        self._logs: dict[int, ProgressLog] = {}
+        self._metric = MetricReader(method) if method.measure == "metric" else None
+        self._needs_hook = protection.kernel == NONE
+        self._decoder, self._decoded = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._resident = self._private = 0
+        self._child: subprocess.Popen[bytes] | None = None
+        self._unhooked: dict[int, float] = {}  # Since when.
+        self.processes = Processes()
+        self.folder = protection.new_folder()
+        self._least_free = min(_LEAST_FREE_BYTES, shutil.disk_usage(self.folder).free // 10)
+        self._ran = self._next_census = 0.0
+        self._resumed_at = _now()
+        self._paused_at: float | None = None
 
-def _environment(command: Command, method: Method, folder: str, unprotected: Sequence[str]) -> dict[str, str]:
-    files = {"folder": folder, "unprotected": list(unprotected)}
-    timing = {"measure": method.measure, "seconds": method.seconds, "warmup": method.warmup}
-    write_stand_ins(f"{folder}/bin", files)
-    return {
-        **command.environ,
-        **(hook_variables({}, command.environ) if command.plain else {}),
-        **hook_variable("trial", {**files, **timing, "ranks": command.ranks, "runner": os.getpid()}),
-        "PATH": os.pathsep.join([f"{folder}/bin", command.environ.get("PATH", os.defpath)]),
-        "CPULAUNCH_TRIAL": "1",
-        "CPULAUNCH_PROFILE": "none",
-        "PYTHONUNBUFFERED": "1",
-        "WANDB_MODE": "disabled",  # Its service process would file every trial as an experiment.
-    }
+    def start(self) -> None:
+        command, method = self._command, self._method
+        config = {"folder": self.folder, "measure": method.measure, "warmup": method.warmup, "runner": os.getpid()}
+        environ = {
+            **command.environ,
+            **(hook_variables({}, command.environ) if command.plain else {}),
+            **hook_variable("trial", config),
+            "CPULAUNCH_TRIAL": "1",
+            "CPULAUNCH_PROFILE": "none",
+            "PYTHONUNBUFFERED": "1",
+            "WANDB_MODE": "disabled",  # Its service process would file every trial as an experiment.
+        }
+        environ.update(self._protection.variables(self.folder, environ))
+        try:
+            with open(f"{self.folder}/output", "ab") as output:
+                self._child = subprocess.Popen(
+                    command.argv,
+                    env=environ,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C is ours: it would run the script's handlers.
+                    preexec_fn=self._confine,
+                )
+        except OSError as error:
+            self.result = Observation(REFUSED, detail=f"{command.argv[0]}: {error.strerror}")
+            return
+        self._resumed_at = _now()
+        self.processes.add(self._child.pid)
+        self.processes.refresh()
 
+    def _confine(self) -> None:
+        try:
+            self._protection.confine(self.folder)
+        except OSError as error:
+            os.write(2, f"cannot protect files, so the trial does not start ({error})\n".encode(errors="replace"))
+            os._exit(1)
 
-class _Trial:
-    def __init__(self, command: Command, method: Method, folder: str, unprotected: Sequence[str]) -> None:
-        self.method, self.out = method, f"{folder}/out"
-        self.metric = MetricReader(method) if method.measure == "metric" else None
-        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.peak = 0
-        self.log = f"{folder}/output"
-        environment = _environment(command, method, folder, unprotected)
-        self.began = time.monotonic()
-        with open(self.log, "ab") as output:
-            self.process = subprocess.Popen(
-                command.argv,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is ours: it would run the script's handlers.
-            )
-        self.family = Family(self.process.pid)
+    def running_time(self, moment: float | None = None) -> float:
+        """The seconds for which it had run by a moment of its latest turn."""
+        moment = min(_now() if moment is None else moment, self._paused_at or float("inf"))
+        return self._ran + max(0.0, moment - self._resumed_at)
 
-    def watch(self, timeout: float) -> Observation:
-        with open(f"{self.out}/{LEADER}", "w") as file:
-            file.write(str(self.process.pid))
-        next_census = self.began + POLL_SECONDS
-        pause = EXIT_POLL_SECONDS if self.method.measure == "wall" else POLL_SECONDS
-        with open(self.log, "rb") as output:
-            while True:
-                time.sleep(pause)
-                now, status = time.monotonic(), self.process.poll()
-                if self._has_enough(output, now, ended=status is not None) or status == 0:
-                    return self._measured(now - self.began)
-                if status is not None:
-                    return self._failure(status)
-                if now - self.began > timeout:
-                    detail = f"not done after {timeout:.0f} s; raise --timeout, or name a --metric"
-                    return Observation(seen.HUNG, detail=detail)
-                if now >= next_census:
-                    next_census = now + CENSUS_SECONDS
-                    self._census()
+    def pause(self) -> None:
+        if self.result is None and self._paused_at is None:
+            self.processes.send(signal.SIGSTOP)
+            self._paused_at = _now()
+            self.poll()
+            if self.result is None:
+                self.processes.refresh()
+                self.processes.send(signal.SIGSTOP)  # For a process group that is new.
 
-    def _has_enough(self, output: IO[bytes], now: float, ended: bool) -> bool:
-        if self.metric is None:
-            return os.path.exists(f"{self.out}/{FINISHED}")
-        self.metric.feed(self.decoder.decode(output.read()) + ("\n" if ended else ""), now)
-        return not ended and self.metric.has_enough(now)
+    def resume(self) -> None:
+        if self.result is None and self._paused_at is not None:
+            self._ran, self._resumed_at, self._paused_at = self.running_time(), _now(), None
+            self.processes.send(signal.SIGCONT)
+
+    @property
+    def is_warm(self) -> bool:
+        return self._all_ranks_step() and all(log.start is not None or log.ended for log in self.logs)
+
+    def has_enough(self, windows: int = 1) -> bool:
+        if self._metric:
+            return self._metric.has_enough(_now())
+        least = windows * self._method.seconds, windows * FEWEST_STEPS
+        full = [bool((w := log.window) and w.seconds >= least[0] and w.steps >= least[1]) for log in self.logs]
+        return self._all_ranks_step() and any(full) and all(ok or log.ended for ok, log in zip(full, self.logs))
+
+    def _all_ranks_step(self) -> bool:
+        return bool(self.logs) and len(self.logs) >= max(self._command.ranks, self.logs[0].facts["ranks"])
+
+    @property
+    def step_seconds(self) -> float:
+        before, last = self.logs[0].marks[-2:][0], self.logs[0].marks[-1]
+        return (last.time - before.time) / max(1, last.steps - before.steps)
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(log.marks[-1].peak_bytes for log in self.logs) + self._private if self.logs else self._resident
+
+    def measure_workers(self) -> None:
+        """Brings their share of `peak_bytes` up to date, which takes milliseconds."""
+        self.processes.refresh()
+        self._private = self.processes.private_bytes([pid for pid, log in self._logs.items() if log in self.logs])
+
+    def poll(self) -> None:
+        if self.result is not None or self._child is None:
+            return
+        status, seconds = self._child.poll(), self.running_time()
+        self._read(ended=status is not None)
+        if status is not None:
+            self.result = self._measured(seconds) if status == 0 or self._outlasted_window() else self._failure(status)
+        elif seconds > self._timeout and not self.has_enough():
+            self.give_up(f"not done after {self._timeout:.0f} s; raise --timeout, or name a --metric")
+        elif seconds >= self._next_census:
+            self._next_census = seconds + _CENSUS_SECONDS
+            self._census()
 
     def _census(self) -> None:
-        self.family.refresh()
-        self.peak = max(self.peak, self.family.resident_bytes())
-        script = self.family.unhooked_script()
-        if script:
-            raise UserError(
-                f"{shown(script)} runs without the hook that protects your files, so the trial was ended; "
-                "keep $PYTHONPATH in the wrapper, and drop python's -I, -E and -S"
-            )
+        self.processes.refresh()
+        self._resident = max(self._resident, self.processes.resident_bytes())
+        if shutil.disk_usage(self.folder).free < self._least_free:
+            detail = "its writes fill the temp dir; open large data sets read-only, or set TMPDIR"
+            self.result = Observation(CRASHED, detail=detail)
+        for pid in tree.training_processes(self.processes.pids[0]) if self._needs_hook and self.processes.pids else ():
+            words = tree.command(pid)
+            if "cpulaunch" in map(os.path.basename, words[:3]) or os.path.exists(f"{self.folder}/bin/{pid}"):
+                continue
+            if self.running_time() - self._unhooked.setdefault(pid, self.running_time()) > _HOOK_SECONDS:
+                raise UserError(
+                    f"{shown(' '.join(words))} runs without the hook that protects your files on this host, so the "
+                    "trial was ended; keep the environment in the wrapper, and drop python's -I, -E and -S"
+                )
 
-    def _records(self) -> list[Mapping[str, Any]]:
-        records = []
-        for path in glob.glob(f"{glob.escape(self.out)}/*{RECORD}"):
-            with open(path) as file:
-                records.append(json.load(file))
-        return seen.side_by_side(records)
+    def _outlasted_window(self) -> bool:
+        """What a script does later is not the trial's concern. In turns it may run for longer than it needs."""
+        return self._metric is None and self.has_enough()
+
+    def _read(self, ended: bool) -> None:
+        if self._metric:
+            with open(f"{self.folder}/output", "rb") as output:
+                output.seek(self._decoded)
+                text, self._decoded = self._decoder.decode(output.read()), output.tell()
+            self._metric.feed(text + ("\n" if ended else ""), _now())
+        for pid in map(int, os.listdir(f"{self.folder}/out")):
+            log = self._logs.setdefault(pid, ProgressLog(f"{self.folder}/out/{pid}", self._method))
+            if not log.ended:
+                log.ended = ended or tree.parent(pid) is None
+                log.read(self.running_time)
+        self.logs = side_by_side(self._logs.values())
+
+    def give_up(self, reason: str) -> None:
+        self.result = Observation(HUNG, detail=reason, traits={"traceback": "\n".join(self._last_lines()[-5:])})
+
+    def finish(self) -> None:
+        """Takes the result of one that has enough."""
+        if self.result is None:
+            self.measure_workers()
+            self.result = self._measured(self.running_time())
 
     def _measured(self, seconds: float) -> Observation:
-        if self.metric is not None:
-            value = self.metric.value()
+        measure = self._method.measure
+        if self._metric:
+            value = self._metric.value()
             if value is None:
-                return Observation(seen.UNMEASURED, detail="no positive number in the output matches --metric")
-            return Observation(seen.OK, value, "metric", traits={"measure": "metric"})
-        records = self._records()
-        if not records and self.method.measure in ("auto", "wall"):
-            return Observation(seen.OK, seconds, "s", traits={"measure": "wall"})
-        if not records:
-            detail = f"the script ended after too few {self.method.measure}; use --measure wall or --metric"
-            return Observation(seen.UNMEASURED, detail=detail)
-        self.family.refresh()
-        peak = sum(record["peak_bytes"] for record in records)
-        peak += self.family.private_bytes({record["pid"] for record in records})
-        traits = {name: records[0][name] for name in ("loader", "waiting", "convolutions")}
-        traits.update(measure=records[0]["kind"], processes=len(records))
-        rate, unit = seen.joint_rate(records)
-        return Observation(seen.OK, rate, unit, peak_bytes=peak, losses=seen.joint_losses(records), traits=traits)
+                return Observation(UNMEASURED, detail="no positive number in the output matches --metric")
+            return Observation(OK, value, "metric", traits={"measure": "metric"})
+        if self.logs:
+            return joint_result(self.logs, self.peak_bytes)
+        if measure in ("auto", "wall"):
+            return Observation(OK, seconds, "s", traits={"measure": "wall"})
+        return Observation(
+            UNMEASURED, detail=f"the script ended after too few {measure}; use --measure wall or --metric"
+        )
+
+    def _last_lines(self) -> list[str]:
+        with open(f"{self.folder}/output", "rb") as output:
+            output.seek(max(0, os.fstat(output.fileno()).st_size - _TAIL_BYTES))
+            text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
+        lines = ("".join(filter(str.isprintable, raw)).rstrip()[:300] for raw in text.splitlines())
+        return [line for line in lines if line]
 
     def _failure(self, status: int) -> Observation:
-        with open(self.log, "rb") as output:
-            output.seek(max(0, os.path.getsize(self.log) - TAIL_BYTES))
-            text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
-        lines = [line for line in ("".join(filter(str.isprintable, raw)).strip() for raw in text.splitlines()) if line]
-        cause = next((line for line in reversed(lines) if re.search(r"(Error|Exception)\b", line)), None)
-        last = (cause or (lines[-1] if lines else "no output"))[:300]
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            return Observation(seen.OUT_OF_MEMORY, detail="killed by SIGKILL, as the kernel does when memory runs out")
-        how = f"status {status}" if status > 0 else signal.strsignal(-status)
-        return Observation(seen.OUT_OF_MEMORY if _NO_MEMORY.search(last) else seen.CRASHED, detail=f"{how}: {last}")
+            return Observation(OUT_OF_MEMORY, detail="killed by SIGKILL, as the kernel does when memory runs out")
+        lines = self._last_lines()
+        first = next((number for number, line in enumerate(lines) if "Traceback (most recent call" in line), -10)
+        causes = [line for line in lines if re.search(r"(Error|Exception)\b", line)]
+        cause = (causes or lines or ["no output"])[-1].strip()
+        detail = f"{f'status {status}' if status > 0 else signal.strsignal(-status)}: {cause}"
+        if self._protection.kernel == LANDLOCK and "Permission denied" in cause:
+            detail += "; Landlock refuses what cannot be diverted, so skip that write where CPULAUNCH_TRIAL is set"
+        traits = {"traceback": "\n".join(lines[first:][-_TAIL_LINES:])}
+        return Observation(OUT_OF_MEMORY if _NO_MEMORY.search(cause) else CRASHED, detail=detail, traits=traits)
 
-
-def run_trial(command: Command, method: Method, timeout: float, unprotected: Sequence[str] = ()) -> Observation:
-    if sys.platform == "win32":
-        raise UserError("trials cannot protect your files on Windows; run compare and tune under WSL")
-    with _trial_folder() as folder:
+    def close(self) -> None:
+        """Kills it, without running the script's `finally` blocks, exit functions or signal handlers."""
+        if not os.path.isdir(self.folder):
+            return
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP)  # A second Ctrl-C must wait.
         try:
-            trial = _Trial(command, method, folder, unprotected)
-        except OSError as error:
-            return Observation(seen.REFUSED, detail=f"{command.argv[0]}: {error.strerror}")
-        try:
-            result = trial.watch(timeout)
+            if self.result:
+                peak = self.result.peak_bytes or self._resident or None
+                self.result = replace(self.result, duration=self.running_time(), peak_bytes=peak)
+            if self._child:
+                self.processes.kill(self._child.pid)
+                self._child.wait()
+            self._protection.remove_folder(self.folder)
         finally:
-            with _uninterrupted():
-                trial.family.end()
-                trial.process.wait()
-    peak = result.peak_bytes or trial.peak or None
-    return replace(result, duration=time.monotonic() - trial.began, peak_bytes=peak)
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,9 +1,10 @@
-"""What `tune` may try on this machine and script, and what it expects of each choice."""
+"""What `tune` may try on this machine and script, the most promising first."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,34 +12,54 @@ from cpulaunch.errors import UserError, nearest, shown
 from cpulaunch.launch.job import Job
 from cpulaunch.planner.features import IPEX_TORCH, MAX_AUTO_WORKERS, has_bf16
 from cpulaunch.profile.file import field_name
-from cpulaunch.settings import to_flags
+from cpulaunch.settings import OPTIONS, to_flags
 from cpulaunch.settings.accelerations import FAST
-from cpulaunch.trials.experiment import Subject
-from cpulaunch.tune.belief import Prior
+from cpulaunch.trials.experiment import Experiment, Values
 
-SEARCHED = (
-    *FAST, "compile", "ipex", "bf16", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",
+_OTHERS = (
+    "compile", "ipex", "bf16", "split", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",
     "allocator", "huge_pages", "workers", "prefetch", "persistent_workers", "loader_cores",
 )  # fmt: skip
-# Each of these decides how many cores compute, so a trial takes at most one of them.
-SHARED_GROUPS = dict.fromkeys(("threads", "sockets", "ddp", "loader_cores"), "cores")
-COMPILE_COST = 6.0
-STARVED = 0.1
+SEARCHED = (*FAST, *(name for name in _OTHERS if name in OPTIONS))
+# Each of these decides which cores compute, so a launch takes at most one of them.
+_CORES = ("threads", "sockets", "split", "ddp", "loader_cores")
+# The layers that a part of --fast acts on, by their class names. Any other part is taken to act on every model.
+_LAYERS = {
+    "channels_last": "Conv[23]d|ConvTranspose[23]d",
+    "fast_conv": "Conv",
+    "fast_dropout": "Dropout|Att(entio)?n|RNN|GRU|LSTM",
+    "fast_attention": "Att(entio)?n",
+    "fast_rnn": "RNN|GRU|LSTM",
+    "fast_gelu": "GELU|Transformer",
+    "fast_embedding": "Embedding",
+}
+_NEED_TORCH_2_4 = frozenset({*FAST, "compile", "bf16", "split"} - {"flush_denormals", "fast_mkl"})
+_COMPILE_COST = 6.0
+_STARVED = 0.1
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     setting: str
     value: Any
-    prior: Prior
+    promise: float = 0.0  # The gain that changing it may well bring. It only orders the search.
     cost: float = 1.0  # Of its first trial, in ordinary trials.
-
-    @property
-    def group(self) -> str:
-        return SHARED_GROUPS.get(self.setting, self.setting)
 
     @property
     def label(self) -> str:
         return " ".join(to_flags({self.setting: self.value}))
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        """The settings of which a launch takes one."""
+        return _CORES if self.setting in _CORES else (self.setting,)
+
+    def is_in(self, values: Values) -> bool:
+        return self.setting in values and bool(values[self.setting] == self.value)
+
+    def toggled(self, values: Values) -> dict[str, Any]:
+        """`values` without it if they have it, and otherwise with it."""
+        kept = {name: value for name, value in values.items() if name not in self.group}
+        return kept if self.is_in(values) else {**kept, self.setting: self.value}
 
 
 def _read_names(text: str, flag: str) -> set[str]:
@@ -63,90 +84,107 @@ def allowed_settings(only: str | None, skip: str, precision: bool, ranks: bool) 
     return allowed - _read_names(skip, "--skip")
 
 
-def _accelerations(job: Job, traits: Mapping[str, Any]) -> Iterator[Choice]:
+def _is_reached(part: str, traits: Mapping[str, Any]) -> bool:
+    if part == "fused_optimizer":
+        return traits["measure"] not in ("batches", "backward")
+    if part == "fast_loader":
+        return traits.get("loader", True) is not None
+    layers = " ".join(traits.get("layers", ()))
+    return not layers or bool(re.search(_LAYERS.get(part, ""), layers, re.IGNORECASE))
+
+
+def _accelerations(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
     runtime = job.situation.runtime
-    if traits["measure"] != "batches":
-        yield Choice("fused_optimizer", True, Prior(0.08, 0.35))
-    if traits.get("convolutions", True) or traits["measure"] == "batches":
-        yield Choice("channels_last", True, Prior(0.12, 0.25))
-    yield Choice("flush_denormals", True, Prior(0.0, 0.03))
-    yield Choice("fast_mkl", True, Prior(0.15, 0.3))
-    yield Choice("compile", True, Prior(0.0, 0.2), COMPILE_COST)
+    for part in FAST:  # The search starts with these on, and few ever lose.
+        if _is_reached(part, traits):
+            yield Candidate(part, True, 0.06 if part == "channels_last" else 0.01)
+    yield Candidate("compile", True, 0.015, _COMPILE_COST)
     if has_bf16(job.situation.machine):
-        yield Choice("bf16", True, Prior(0.2, 0.4))
+        yield Candidate("bf16", True, 0.4)
     has_ipex = any(os.path.isdir(f"{folder}/intel_extension_for_pytorch") for folder in runtime.site_dirs)
     if has_ipex and (runtime.torch_version or "").startswith(IPEX_TORCH + "."):
-        yield Choice("ipex", True, Prior(0.05, 0.2), 2.0)
+        yield Candidate("ipex", True, 0.05, 2.0)
 
 
-def _cores(job: Job) -> Iterator[Choice]:
+def _cores(job: Job) -> Iterator[Candidate]:
     threads = job.plan.ranks[0].share.threads
     cores = job.situation.machine.cores_within(job.situation.grant.cpus)
-    for count in dict.fromkeys(max(1, threads * quarters // 4) for quarters in (2, 3, 1)):
+    for quarters, promise in (2, 0.15), (1, 0.08), (3, 0.05):
         # Few cores scale almost linearly; dozens are often more than a model can use.
-        expected = math.log(count / threads) * (0.5 if threads <= 8 else 0.15)
-        yield Choice("threads", count, Prior(expected, 0.22))
+        yield Candidate("threads", max(1, threads * quarters // 4), promise if threads > 8 else 0.02)
     sockets = [core.socket for core in cores]
     if len(set(sockets)) > 1:
-        yield Choice("sockets", (max(sockets, key=sockets.count),), Prior(0.0, 0.3))
-    for split in ("socket", "numa", "l3", 2, 4):
-        if isinstance(split, str) or split <= len(cores):
-            yield Choice("ddp", split, Prior(0.1, 0.3), 1.3)
-    yield Choice("smt", True, Prior(-0.05, 0.15))
+        yield Candidate("sockets", (max(sockets, key=sockets.count),), 0.2)
+    for shares in ("socket", "numa", "l3", 2, 4):
+        if isinstance(shares, str) or shares <= len(cores):
+            yield Candidate("split", shares, 0.25 if shares in ("socket", 2) else 0.07)
+            yield Candidate("ddp", shares, 0.3 if shares in ("socket", 2) else 0.07, 1.3)
+    yield Candidate("smt", True, 0.04)
 
 
-def _runtime(job: Job) -> Iterator[Choice]:
-    for name in ("none", "compact", "scatter"):
-        yield Choice("affinity", name, Prior(-0.01, 0.05))
-    for name in ("gnu", "intel", "llvm"):
-        yield Choice("omp", name, Prior(-0.01, 0.09))
-    for spin in (0, 1, 200):
-        yield Choice("spin", spin, Prior(-0.02, 0.07))
-    for name in ("glibc", "tcmalloc", "jemalloc", "mimalloc"):
-        yield Choice("allocator", name, Prior(-0.02, 0.09))
-    yield Choice("huge_pages", False, Prior(-0.04, 0.06))
+def _runtime() -> Iterator[Candidate]:
+    for setting, values, promise in (
+        ("omp", ("gnu", "intel", "llvm"), 0.05),
+        ("allocator", ("glibc", "tcmalloc", "jemalloc", "mimalloc"), 0.045),
+        ("spin", (200, 0, 1), 0.03),
+        ("affinity", ("none", "compact", "scatter"), 0.025),
+        ("huge_pages", (False,), 0.012),
+    ):
+        for place, value in enumerate(values):
+            yield Candidate(setting, value, promise / max(1, place))
 
 
-def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Choice]:
+def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
     loader = traits.get("loader", {"workers": 0, "iterable": False})  # Unknown without the hook's timing.
     if loader is None:
         return
     share, workers = job.plan.ranks[0].share, loader["workers"]
-    waiting = min(traits.get("waiting", STARVED), 0.8)
-    room = -math.log(1 - waiting)  # The gain if no step ever waited for data.
+    waiting = traits.get("waiting", _STARVED)
     counts = (max(2, 2 * workers), min(len(share.cpus), MAX_AUTO_WORKERS), max(8, 4 * workers), workers // 2)
-    for count in () if loader["iterable"] else dict.fromkeys(counts):
-        if count > workers:
-            fits = count <= len(share.cpus)
-            yield Choice("workers", count, Prior(room / 3 if fits else -0.02, 0.04 + room / 3))
-        elif count < workers:
-            yield Choice("workers", count, Prior(-room / 3, 0.08))
+    for count in () if loader["iterable"] else counts:
+        if count != workers:
+            yield Candidate("workers", count, waiting if workers < count <= len(share.cpus) else waiting / 4)
     if workers:
-        yield Choice("prefetch", 2 * max(1, loader["queued"] // workers), Prior(-0.01, 0.03))
-        yield Choice("persistent_workers", True, Prior(0.0, 0.02 + room / 6))
-        for count in dict.fromkeys((min(workers, share.threads // 2), max(1, share.threads // 8))):
-            yield Choice("loader_cores", count, Prior(-0.02, 0.12))
-    if workers and waiting >= STARVED:
+        yield Candidate("prefetch", 2 * max(1, loader["queued"] // workers), waiting / 8)
+        yield Candidate("persistent_workers", True, waiting / 3)
+        for count in (min(workers, share.threads // 2), max(1, share.threads // 8)):
+            yield Candidate("loader_cores", count, 0.04)
+    if workers and waiting >= _STARVED:
         # Spinning threads and a full set of them take the CPU time that the workers lack.
-        yield Choice("spin", 0, Prior(room / 6, 0.12))
-        yield Choice("threads", max(1, share.threads // 2), Prior(0.0, 0.2))
+        yield Candidate("spin", 0, waiting / 2)
+        yield Candidate("threads", max(1, share.threads // 2), max(0.15, waiting / 2))
 
 
-def list_choices(subject: Subject, traits: Mapping[str, Any], allowed: Collection[str]) -> list[Choice]:
-    """Those that can start here, and that change the plan in a way of their own."""
-    job = subject.job
-    offered = (*_accelerations(job, traits), *_cores(job), *_runtime(job), *_loader(job, traits))
-    latest = {(choice.setting, choice.value): choice for choice in offered if choice.setting in allowed}
-    plans = {subject.fingerprint({})}
-    choices = []
-    for choice in latest.values():
-        values = {choice.setting: choice.value}
-        try:
-            plan = subject.fingerprint(values)
-            if plan in plans or (choice.setting == "ddp" and len(subject.plan(values).plan.ranks) < 2):
-                continue
-        except UserError:
-            continue
-        plans.add(plan)
-        choices.append(choice)
-    return choices
+class SearchSpace:
+    def __init__(self, experiment: Experiment, allowed: Collection[str]) -> None:
+        self._experiment = experiment
+        version = re.findall(r"\d+", experiment.job.situation.runtime.torch_version or "")[:2]
+        too_old = bool(version) and tuple(map(int, version)) < (2, 4)
+        self._allowed = {name for name in allowed if not (too_old and name in _NEED_TORCH_2_4)}
+        self.fast_parts = [part.setting for part in self._distinct([Candidate(name, True) for name in FAST])]
+
+    def _distinct(self, offered: Collection[Candidate]) -> list[Candidate]:
+        """Those that can start here, and that change the plan in a way of their own."""
+        plans: dict[str, Candidate | None] = {self._experiment.fingerprint({}): None}
+        for candidate in offered:
+            values = {candidate.setting: candidate.value}
+            with contextlib.suppress(UserError):
+                if candidate.setting not in self._allowed:
+                    continue
+                if candidate.setting != "ddp" or len(self._experiment.plan(values).plan.ranks) > 1:
+                    plans.setdefault(self._experiment.fingerprint(values), candidate)
+        return list(filter(None, plans.values()))
+
+    def candidates(self, traits: Mapping[str, Any]) -> list[Candidate]:
+        """`traits` is what a trial of the default showed."""
+        job = self._experiment.job
+        offered = (*_accelerations(job, traits), *_cores(job), *_runtime(), *_loader(job, traits))
+        return self._distinct(sorted(offered, key=lambda candidate: -candidate.promise))
+
+    def spelled(self, values: Values) -> dict[str, Any]:
+        """With `fast` in place of its parts, where that is the same and shorter."""
+        off = [part for part in self.fast_parts if part not in values]
+        if not self._allowed.issuperset(FAST) or 2 * len(off) >= len(self.fast_parts):
+            return dict(values)
+        others = {name: value for name, value in values.items() if name not in FAST}
+        return {"fast": True, **dict.fromkeys(off, False), **others}

@@ -1,143 +1,221 @@
-"""Decides which mix of choices to try next, and which is the best so far. Runs nothing itself."""
+"""Spends a time budget: first on changing one setting at a time, then on confirming the best against the default.
+
+The search starts from --fast. Each race holds the best settings so far and a few that differ from them in one.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from cpulaunch.settings.accelerations import FAST
-from cpulaunch.tune.belief import Prior, fit
-from cpulaunch.tune.candidates import Choice
+from cpulaunch.errors import UserError
+from cpulaunch.trials import statistics as stats
+from cpulaunch.trials.experiment import Values
+from cpulaunch.trials.measurement import HUNG, OK, Observation, loss_shift
+from cpulaunch.tune.candidates import Candidate
 
-Mix = frozenset[int]  # Indexes of choices, at most one of each group. Empty for the default.
-
-MOST_CHANGES = 3
-WORTH_A_TRIAL = 0.0003
+MOST_CHALLENGERS = 5
+MOST_TRIES = 3
 SMALLEST_EFFECT = 0.01
-LOSER_SIGMAS = 1.5
+FEWEST_PAIRS, MOST_PAIRS = 3, 12
+CONFIRMING_SHARE = 0.5
+# Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 looks of 0.1% of all cases.
+FINAL_ERROR_RATE, EARLY_ERROR_RATE = 0.05, 0.002
+PRECISE_ENOUGH = 1.03
+PATIENCE = 4.0  # A trial that takes this many times its expected time is hung, or a sure loser.
 
 
+class Tried(NamedTuple):
+    phase: str  # search or confirm
+    values: Values
+    result: Observation
+
+
+@dataclass
 class Search:
-    def __init__(self, choices: Sequence[Choice], earlier: Mapping[str, object]) -> None:
-        self.choices = choices
-        self.trials: list[tuple[Mix, float]] = []
-        self.failed: dict[int, str] = {}
-        self._durations: list[tuple[Mix, float]] = []
-        self._suspects: set[int] = set()
-        self._banned: set[Mix] = set()
-        likely = {**dict.fromkeys(FAST, True), **earlier}
-        opening = {choice.group: i for i, choice in enumerate(choices) if likely.get(choice.setting) == choice.value}
-        self._opening: Mix | None = frozenset(opening.values())
-        self.belief = fit([choice.prior for choice in choices], [])
+    """Holds its findings at every moment, so that an interrupted run can still report them."""
 
-    def values(self, mix: Mix) -> dict[str, object]:
-        return {self.choices[index].setting: self.choices[index].value for index in sorted(mix)}
+    budget: float
+    start: Values
+    race: Callable[[Sequence[Values], float], Sequence[Observation]]  # Takes settings, and a timeout for each.
+    speed: Callable[[float], float]
+    list_candidates: Callable[[Mapping[str, Any]], Sequence[Candidate]]  # Takes what the first trial showed.
+    capacity: Callable[[], int] = lambda: 1  # How many can take turns.
+    on_trial: Callable[[Tried, float], None] = lambda tried, elapsed: None
+    clock: Callable[[], float] = time.monotonic
 
-    def trials_with(self, index: int) -> int:
-        return sum(index in mix for mix, _ in self.trials)
+    history: list[Tried] = field(default_factory=list)
+    candidates: Sequence[Candidate] = ()
+    effects: dict[Candidate, list[float]] = field(default_factory=dict)  # Logarithms of speed with it / without it.
+    failed: dict[Candidate, str] = field(default_factory=dict)
+    best: Values = field(default_factory=dict)
+    pairs: list[tuple[Observation, Observation]] = field(default_factory=list)  # Of the best, and of the default.
+    confirmed: bool = False
+    reason: str = "the search was interrupted"
 
-    def record(self, mix: Mix, speed: float, duration: float) -> None:
-        self.trials.append((mix, math.log(speed)))
-        self._durations.append((mix, duration))
-        self._suspects -= mix
-        self.belief = fit([choice.prior for choice in self.choices], self.trials)
+    def __post_init__(self) -> None:
+        self._began = self.clock()
+        self._usual = 0.0  # Seconds that a trial adds to a race.
+        self._extra: dict[Candidate, float] = {}  # Seconds that a slow starter was seen to add to that.
+        self._gain = 0.0  # Of the best over the default, as a logarithm.
 
-    def record_failure(self, mix: Mix, reason: str) -> None:
-        """Blame falls on the choice that has never worked. Several such are then tried one at a time."""
-        unproven = {index for index in mix if not self.trials_with(index)}
-        if len(unproven) == 1:
-            self.failed[unproven.pop()] = reason
-        self._suspects |= unproven
-        self.rule_out(mix)
+    @property
+    def left(self) -> float:
+        return self.budget - (self.clock() - self._began)
 
-    def rule_out(self, mix: Mix) -> None:
-        if mix:
-            self._banned.add(mix)
+    @property
+    def winner(self) -> Values:
+        return self.best if self.confirmed else {}
 
-    def duration(self, mix: Mix) -> float:
-        """Seconds that a trial of the mix will take. Compiling is quicker the second time."""
-        slow = mix - self.without_slow_starts(mix)
-        ordinary = (time for other, time in self._durations if other == self.without_slow_starts(other))
-        usual = statistics.median(ordinary)
-        estimates = [usual]
-        for index in slow:
-            times = [time for other, time in self._durations if index in other]
-            estimates.append(times[-1] if times else usual * self.choices[index].cost)
-        return max(estimates)
+    @property
+    def noise(self) -> float:
+        """The spread of one race's ratio."""
+        if self.history[-1].result.took_turns:
+            return stats.NOISE_IN_TURNS * math.sqrt(2)
+        repeats: dict[str, list[float]] = {}
+        for _, values, result in self.history:
+            repeats.setdefault(repr(values), []).extend([result.value] if result.value else [])
+        seen = stats.noise(list(repeats.values()))
+        return math.sqrt(2) * (stats.NOISE_APART if seen is None else seen)
 
-    def _holder(self, mix: Mix, group: str) -> int | None:
-        return next((index for index in mix if self.choices[index].group == group), None)
+    def ratio(self, error_rate: float = FINAL_ERROR_RATE) -> stats.Ratio | None:
+        speeds = [(self.speed(ours.value or 1), self.speed(theirs.value or 1)) for ours, theirs in self.pairs]
+        return stats.paired_ratio(speeds, error_rate) if speeds else None
 
-    def _with(self, mix: Mix, group: str, index: int | None) -> Mix:
-        kept = frozenset(other for other in mix if self.choices[other].group != group)
-        return kept if index is None else kept | {index}
+    def _race(self, phase: str, launches: Sequence[Values], timeout: float) -> Sequence[Observation]:
+        began, results = self.clock(), self.race(launches, timeout)
+        if not self._usual or all(result.status == OK for result in results):
+            # Trials share their start-up, so a race takes less than their durations add up to.
+            overlap = (self.clock() - began) / (sum(result.duration for result in results) or 1)
+            ordinary = [result.duration for values, result in zip(launches, results) if not self._slow_starters(values)]
+            self._usual = overlap * statistics.fmean(ordinary) if ordinary else self._usual
+        for values, result in zip(launches, results):
+            self.history.append(Tried(phase, values, result))
+            self.on_trial(self.history[-1], self.clock() - self._began)
+        return results
 
-    def best(self) -> Mix:
-        """A mix that was tried may be known to gain, while it is still open which of its parts does."""
+    def _slow_starters(self, values: Values) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.cost > 1 and candidate.is_in(values)]
 
-        def assured(mix: Mix) -> float:
-            total = self.belief.total(mix)
-            return total.mean - total.spread / 2 - sum(map(self._hurdle, mix))
+    def _seconds(self, *launches: Values) -> float:
+        slow = [candidate for values in launches for candidate in self._slow_starters(values)]
+        extra = (self._extra.get(candidate, (candidate.cost - 1) * self._usual) for candidate in slow)
+        return len(launches) * self._usual + sum(extra)
 
-        leaders = self._leaders()
-        mixes = {mix for mix, _ in self.trials}
-        mixes |= {mix - {index} for mix in mixes for index in mix}
-        return max([leaders, *sorted(mixes - self._banned, key=sorted)], key=assured)
+    def _timeout(self, launches: Sequence[Values]) -> float:
+        return max(30.0, PATIENCE * max(map(self._seconds, launches)))
 
-    def _hurdle(self, index: int) -> float:
-        """A choice that slows every start must gain more to be worth it."""
-        return SMALLEST_EFFECT * self.choices[index].cost
+    def _fault(self, result: Observation) -> str | None:
+        first = self.history[0].result
+        if result.status != OK:
+            return "too slow for the budget" if result.status == HUNG else f"{result.status}, {result.detail}"
+        if result.unit != first.unit:
+            return f"measured in {result.unit}, not {first.unit}"
+        return "the loss is not finite" if loss_shift(result, first) == math.inf else None
 
-    def without_slow_starts(self, mix: Mix) -> Mix:
-        return frozenset(index for index in mix if self.choices[index].cost == 1)
+    def _lead(self, ours: Observation, theirs: Observation) -> float:
+        return math.log(self.speed(ours.value or 1) / self.speed(theirs.value or 1))
 
-    def _leaders(self) -> Mix:
-        """In each group the choice that leads, if its lead is more than a guess."""
-        scores = {}
-        for index in range(len(self.choices)):
-            effect = self.belief.difference(index)
-            if self.trials_with(index) and effect.mean > max(self._hurdle(index), effect.spread / 2):
-                scores[index] = effect.mean - effect.spread / 2
-        mix: Mix = frozenset()
-        for index in sorted(scores, key=lambda index: -scores[index]):
-            if self._holder(mix, self.choices[index].group) is None and mix | {index} not in self._banned:
-                mix |= {index}
-        return mix
+    def run(self) -> None:
+        default, *started = self._race("search", [{}, self.start] if self.start else [{}], self.budget)
+        if default.status == HUNG:
+            raise UserError("the first trial took the whole budget; raise --budget, or name a --metric")
+        if default.status != OK:
+            raise UserError(f"the script fails with default settings ({default.detail}); fix that, then tune", 1)
+        self.candidates = queue = list(self.list_candidates(default.traits))
+        if started and not self._fault(started[0]) and self._lead(started[0], default) > -2 * self.noise:
+            # Nothing has chosen these for their luck, so this pair counts for as long as they stay the best.
+            self.best, self.pairs, self._gain = self.start, [(started[0], default)], self._lead(started[0], default)
+        else:
+            queue = sorted(queue, key=lambda candidate: not candidate.is_in(self.start))
+        self._search(list(queue))
+        if self.best:
+            self.reason = "the confirmation was interrupted"
+            self._confirm()
+        elif not self.candidates:
+            self.reason = "none of the searched settings changes anything here"
+        else:
+            self.reason = "nothing that was tried beat them"
+        if self.candidates and not self.effects and not self.failed and len(self.pairs) < 2:
+            needed = math.ceil((2 * FEWEST_PAIRS + 4) * self._usual)
+            self.reason = f"a trial takes {self._usual:.0f} s, so tuning needs at least --budget {needed}s"
 
-    def against_best(self, index: int, best: Mix) -> Prior:
-        return self.belief.difference(index, self._holder(best, self.choices[index].group))
+    def _reserve(self, values: Values) -> float:
+        """Time to keep for confirming them: little for a gain far above the noise."""
+        pair = self._seconds(values, {})
+        wanted = FEWEST_PAIRS + (3 * self.noise / self._gain) ** 2 if self._gain > 0 else MOST_PAIRS
+        return max(FEWEST_PAIRS, int(min(wanted, MOST_PAIRS, CONFIRMING_SHARE * self.budget / pair))) * pair
 
-    def is_loser(self, index: int, best: Mix) -> bool:
-        effect = self.against_best(index, best)
-        return index not in best and bool(self.trials_with(index)) and effect.mean < -LOSER_SIGMAS * effect.spread
+    def _next_challengers(self, queue: list[Candidate]) -> list[Candidate]:
+        chosen: list[Candidate] = []
+        capacity, launches = self.capacity(), [self.best]
+        for candidate in queue:
+            values = candidate.toggled(self.best)
+            room = len(chosen) < min(MOST_CHALLENGERS, capacity - 1 if capacity > 1 else MOST_CHALLENGERS)
+            if room and self._seconds(*launches, values) + self._reserve(values) <= self.left:
+                chosen.append(candidate)
+                launches.append(values)
+        return chosen
 
-    def _moves(self, best: Mix) -> Iterator[tuple[str, int | None]]:
-        for index, choice in enumerate(self.choices):
-            if index in best:
-                yield choice.group, None
-            elif index not in self.failed and not self.is_loser(index, best):
-                yield choice.group, index
+    def _search(self, queue: list[Candidate]) -> None:
+        while challengers := self._next_challengers(queue):
+            launches = [self.best, *(candidate.toggled(self.best) for candidate in challengers)]
+            holder, *results = self._race("search", launches, self._timeout(launches))
+            if self._fault(holder):
+                return
+            queue = [candidate for candidate in queue if candidate not in challengers]
+            leads = {}
+            for candidate, result in zip(challengers, results):
+                sign = -1 if candidate.is_in(self.best) else 1
+                if fault := self._fault(result):
+                    self.failed.update({candidate: fault} if sign > 0 else {})
+                    continue
+                if candidate.cost > 1 and sign > 0:
+                    self._extra[candidate] = max(0.0, result.duration - holder.duration)
+                self.effects.setdefault(candidate, []).append(sign * self._lead(result, holder))
+                leads[candidate] = sign * statistics.fmean(self.effects[candidate])
+            queue = self._adopt(leads) + queue
 
-    def _may_try(self, mix: Mix, seconds: float) -> bool:
-        unproven = sum(not self.trials_with(index) for index in mix)
-        alone = unproven == 1 or not self._suspects & mix
-        return mix not in self._banned and alone and self.duration(mix) <= seconds
+    def _adopt(self, leads: Mapping[Candidate, float]) -> list[Candidate]:
+        """Takes each clear lead, the largest first. Returns the candidates that deserve another race."""
+        again, changed = [], set()
+        for candidate in sorted(leads, key=lambda candidate: -leads[candidate]):
+            tries, values = len(self.effects[candidate]), candidate.toggled(self.best)
+            margin = leads[candidate] - SMALLEST_EFFECT * candidate.cost  # A slow start must gain more.
+            if candidate.group in changed:
+                continue
+            if margin > 1.5 * self.noise / math.sqrt(tries) and self._seconds(values, {}) * 2 <= self.left:
+                self.best, self.pairs, self._gain = values, [], self._gain + leads[candidate]
+                changed.add(candidate.group)
+            elif margin > 0 and tries < MOST_TRIES:
+                again.append(candidate)
+        return again
 
-    def propose(self, seconds: float) -> Mix | None:
-        """The trial that teaches most for its time; None when none fits or is worth it."""
-        opening, self._opening = self._opening, None
-        if opening and self._may_try(opening, seconds):
-            return opening
-        best = self.best()
-        moves = list(self._moves(best))
-        rivals = [(index, self._holder(best, group)) for group, index in moves]
-        usual = self.duration(frozenset())
+    def _confirm(self) -> None:
+        """The search's own trials would flatter the settings that it picked, so only fresh ones count."""
+        while len(self.pairs) < MOST_PAIRS and self.left >= 0.8 * self._seconds(self.best, {}):
+            order = -1 if len(self.pairs) % 2 else 1  # Each goes first equally often, which cancels a steady drift.
+            launches = [{}, self.best][::order]
+            default, ours = self._race("confirm", launches, self._timeout(launches))[::order]
+            if fault := self._fault(ours) or self._fault(default):
+                if self.left <= 0:
+                    break
+                self.reason = f"a confirming run failed ({fault})"
+                return
+            self.pairs.append((ours, default))
+            if len(self.pairs) >= FEWEST_PAIRS and self._is_settled():
+                break
+        ratio = self.ratio()
+        self.confirmed = ratio is not None and ratio.low > 1 + stats.SMALLEST_GAIN
+        self.reason = "the gain was confirmed" if self.confirmed else "fresh runs did not confirm a gain"
+        if len(self.pairs) < 2:
+            self.reason = "the budget left no time to confirm a gain; raise --budget"
 
-        def worth(mix: Mix) -> float:
-            return self.belief.worth(mix, rivals) * usual / self.duration(mix) if self._may_try(mix, seconds) else 0
-
-        mix = best
-        for _ in range(MOST_CHANGES):
-            mix = max([mix, *(self._with(mix, group, index) for group, index in moves)], key=worth)
-        return mix if worth(mix) >= WORTH_A_TRIAL else None
+    def _is_settled(self) -> bool:
+        strict, usual = self.ratio(EARLY_ERROR_RATE), self.ratio()
+        assert strict and usual
+        return usual.high < 1 or (strict.low > 1 + stats.SMALLEST_GAIN and usual.high < PRECISE_ENOUGH * usual.estimate)

@@ -4,7 +4,7 @@ import math
 import random
 
 from cpulaunch.compare.analysis import analyse
-from cpulaunch.compare.results import Entrant, Results
+from cpulaunch.compare.results import Launch, Results
 from cpulaunch.compare.rounds import run_rounds
 from cpulaunch.trials.measurement import OK, Method, Observation
 from cpulaunch.trials.statistics import FASTER, SLOWER, rounds_needed
@@ -16,8 +16,8 @@ def simulated_verdicts(speeds, noise, seed, stalls=0.0):
     """`speeds` are true ratios to the baseline. With the chance `stalls`, a run is 30% slower."""
     chance = random.Random(seed)
     truth = {str(index): speed for index, speed in enumerate([1.0, *speeds])}
-    entrants = [Entrant(name, "") for name in truth]
-    results = Results("", "", "", "", Method("steps"), rounds_needed(len(speeds)), seed, entrants)
+    launches = [Launch(name, "") for name in truth]
+    results = Results("", "", "", "", Method("steps"), rounds_needed(len(speeds)), seed, launches)
     level = 0.0
 
     def measure(name):
@@ -26,7 +26,7 @@ def simulated_verdicts(speeds, noise, seed, stalls=0.0):
         stall = 0.7 if chance.random() < stalls else 1.0
         return Observation(OK, truth[name] * stall * math.exp(level + chance.gauss(0, noise)), "samples/s")
 
-    run_rounds(results, measure, lambda run, left: None)
+    run_rounds(results, lambda names: ((name, measure(name)) for name in names), lambda run, left: None)
     return [row.verdict for row in analyse(results).rows[1:]]
 
 

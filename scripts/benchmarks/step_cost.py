@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from cpulaunch._hook.trial.timing import start_timing
+from cpulaunch._hook import steps, trial
 
 STEPS_PER_BLOCK = 4
 
@@ -39,18 +39,16 @@ def main(seconds):
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "out").mkdir()
-        timer = start_timing({"folder": folder, "measure": "steps", "seconds": 1, "warmup": 3, "ranks": 1})
+        trial.install({"folder": folder, "measure": "steps", "warmup": 3})
         timed = (torch.autograd.backward, dict(hooks))
-        while timer.steps.start is None:
+        while steps.progress.steps <= trial.LOSSES_KEPT:
             block(*timed)
-        timer.steps.due = float("inf")  # The window stays open.
         costs, plain, shuffler, end = [], [], random.Random(0), time.monotonic() + seconds
         while time.monotonic() < end:
             taken = {on: block(*(timed if on else untimed)) for on in shuffler.sample([True, False], 2)}
             costs.append(taken[True] / taken[False] - 1)
             plain.append(taken[False] / STEPS_PER_BLOCK)
-        assert timer.steps.count >= len(costs) * STEPS_PER_BLOCK, "the timed blocks were not timed"
-        timer.handed_in = True
+        assert steps.progress.steps >= len(costs) * STEPS_PER_BLOCK, "the timed blocks were not timed"
     costs.sort()
     middle, reach = len(costs) // 2, round(0.98 * len(costs) ** 0.5)  # A median's 95% interval, by ranks.
     bounds = f"low={costs[max(0, middle - reach)]} high={costs[min(len(costs) - 1, middle + reach)]}"

@@ -8,16 +8,19 @@ import shlex
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cpulaunch.cli.compare import _read_flags
-from cpulaunch.compare import output as exports
-from cpulaunch.compare import page
+from cpulaunch.compare import output, rounds
 from cpulaunch.compare.analysis import analyse
-from cpulaunch.compare.results import Entrant, Results, Run
-from cpulaunch.compare.rounds import pending_runs
+from cpulaunch.compare.results import Launch, Results, Run, load_results
+from cpulaunch.compare.rounds import pending_runs, run_rounds
 from cpulaunch.compare.variants import read_variants
+from cpulaunch.model import Target
 from cpulaunch.trials.measurement import Method, Observation
 
 SCRIPT = """
@@ -56,6 +59,7 @@ def test_every_variant_gets_its_verdict_in_every_output(launch, tmp_path):
     }
     assert "same plan here as a" in rows["b"]["note"]
     assert (rows["SPEED=broken"]["failures"], "ValueError" in rows["SPEED=broken"]["note"]) == (2, True)
+    assert rows["SPEED=broken"]["traceback"].startswith("Traceback") and "    Traceback (most" in run.out
     assert run.out.splitlines()[-1].strip() == "cpulaunch --env=SPEED=200 job.py 'two words'"
     assert launch(*shlex.split(rows["SPEED=200"]["command"])[1:]).out == "200 it/s\n"
     assert re.search(r"SPEED=200 +█{10} +200 +2.00×", run.out)
@@ -152,8 +156,49 @@ def made_up(speeds, method=Method("steps")):
         for name, values in speeds.items()
         for number, value in enumerate(values)
     ]
-    entrants = [Entrant(name, f"cpulaunch {name}") for name in speeds]
-    return Results("", "train.py", "a machine", "today", method, 4, 0, entrants, runs, finished=True)
+    launches = [Launch(name, f"cpulaunch {name}") for name in speeds]
+    return Results("", "train.py", "a machine", "today", method, 4, 0, launches, runs, finished=True)
+
+
+def test_results_of_format_1_open_and_resume(tmp_path):
+    path = Path(__file__).with_name("results-format-1.json")
+    results = load_results(path)
+    assert json.loads(json.dumps(results.to_json())) == json.loads(path.read_text())
+    assert analyse(results).conclusion == "Fastest: SPEED=200, 2.00× plain python (2.00 to 2.00)."
+    results.rounds, asked = 3, []
+    del results.runs[-2:]
+
+    def measure(names):
+        asked.append(sorted(names))
+        return [(name, Observation("ok", 200 if name == "SPEED=200" else 100, "metric")) for name in names]
+
+    run_rounds(results, measure, lambda run, left: None)
+    assert asked == [["SPEED=200"], ["a"], ["SPEED=200", "a", "plain python"]]
+    assert (results.finished, len(analyse(results).winner.values)) == (True, 3)
+
+
+def test_the_digest_of_a_comparison_is_that_of_format_1(tmp_path, monkeypatch):
+    """By it, the same command finds the results that an earlier release left unfinished."""
+    monkeypatch.chdir(tmp_path)
+    stored = load_results(Path(__file__).with_name("results-format-1.json"))
+    (tmp_path / "job.py").touch()
+    os.utime("job.py", ns=(0, 10**18))
+    monkeypatch.setattr(rounds, "_launches", lambda *_: stored.launches)
+    experiment = SimpleNamespace(
+        target=Target("script", "job.py"),
+        machine=stored.machine,
+        job=SimpleNamespace(python="/usr/bin/python3"),
+        runner=SimpleNamespace(method=stored.method),
+    )
+    assert rounds.new_results(experiment, [], 2, 1).experiment == stored.experiment
+
+
+def test_in_turns_the_drift_of_the_machine_is_not_noise():
+    results = made_up({"plain": [10, 14, 9, 15], "quick": [11, 15.5, 9.85, 16.5]})
+    assert "noisy" in analyse(results).remarks[0]
+    results.runs = [replace(run, result=replace(run.result, traits={"turns": True})) for run in results.runs]
+    report = analyse(results)
+    assert (report.remarks, report.noise < 0.01, report.winner.name) == ([], True, "quick")
 
 
 def test_each_round_has_every_variant_in_another_order():
@@ -187,15 +232,15 @@ HOSTILE = '=1+1 | </td><img src=x onerror="document.title=1"> ```'
 
 def test_names_stay_text_in_csv_and_markdown():
     report = analyse(made_up({"plain": [1, 1], HOSTILE: [2, 2]}))
-    assert list(csv.reader(exports.to_csv(report).splitlines()))[2][0] == "'" + HOSTILE
-    markdown = exports.to_markdown(report)
+    assert list(csv.reader(output.to_csv(report).splitlines()))[2][0] == "'" + HOSTILE
+    markdown = output.to_markdown(report)
     assert "| =1+1 \\| \\</td\\>" in markdown
     assert "\n````sh\n" in markdown
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_draws_in_a_browser(tmp_path):
-    html = page.to_html(analyse(made_up({"plain": [10, 11, 10], HOSTILE: [20, 22.1, 20], "none": []})))
+    html = output.to_html(analyse(made_up({"plain": [10, 11, 10], HOSTILE: [20, 22.1, 20], "none": []})))
     assert not re.search(r"<script|<link|url\(|https?:", html)
     (tmp_path / "report.html").write_text(html, encoding="utf-8")
     (tmp_path / "probe.html").write_text("""

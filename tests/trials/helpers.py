@@ -1,10 +1,22 @@
+import dataclasses
 import os
 import sys
 import textwrap
 
 from cpulaunch.launch.target import resolve_target
-from cpulaunch.trials.experiment import Subject
+from cpulaunch.trials.experiment import Experiment
 from cpulaunch.trials.measurement import Method
+from cpulaunch.trials.protection import OVERLAY
+
+# Starting torch takes seconds, so scripts that test the runner alone tell the hook of their steps themselves.
+STEPPING = """\
+import os, signal, sys, time
+import _cpulaunch_hook.steps
+def step(work=20_000):
+    sum(range(work))
+    for callback in _cpulaunch_hook.steps._steps.callbacks:
+        callback(None)
+"""
 
 
 def contents(folder):
@@ -25,10 +37,18 @@ def put(folder, files):
         (folder / name).write_text(textwrap.dedent(text))
 
 
-def trial(*words, values=None, timeout=180, writable=(), **method):
-    """One trial in the working directory; under plain python unless there are settings."""
+def experiment(*words, writable=(), kernel=OVERLAY, **method):
     environ = {**os.environ, "PYTHON": sys.executable}
     method = Method(**{"seconds": 0.2, **method})
-    subject = Subject(resolve_target(words, environ), {"python": sys.executable}, method, environ, writable)
-    subject.announce()
-    return subject.measure(values, timeout)
+    made = Experiment(resolve_target(words, environ), {"python": sys.executable}, method, environ, writable)
+    if kernel != OVERLAY:
+        made.runner.protection = dataclasses.replace(made.runner.protection, kernel=kernel, diverts=True)
+    assert made.runner.protection.kernel == kernel, "these tests need mount or user namespaces, and Landlock"
+    made.announce()
+    return made
+
+
+def trial(*words, values=None, timeout=180, **options):
+    """One trial in the working directory; under plain python unless there are settings."""
+    ((_, result),) = experiment(*words, **options).measure({"only": values}, timeout)
+    return result

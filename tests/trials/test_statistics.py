@@ -5,7 +5,6 @@ import pytest
 
 from cpulaunch.trials.statistics import (
     Ratio,
-    alternating_ratio,
     noise,
     paired_ratio,
     rounds_needed,
@@ -41,11 +40,6 @@ def test_pairing_cancels_the_level_of_each_round():
 def test_interval_is_students_on_logarithms():
     ratio = paired_ratio([(math.exp(step), 1) for step in (0.1, 0.2, 0.3)])
     assert math.log(ratio.high) == pytest.approx(0.2 + 4.303 * 0.1 / math.sqrt(3), abs=1e-4)
-
-
-def test_alternating_runs_use_the_spread_within_each_side():
-    ratio = alternating_ratio([(math.exp(1 + step), math.exp(-step)) for step in (-0.1, 0, 0.1)], 0.05)
-    assert math.log(ratio.low) == pytest.approx(1 - 2.776 * 0.1 * math.sqrt(2 / 3), abs=1e-4)
 
 
 def test_one_pair_proves_nothing():

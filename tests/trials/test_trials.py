@@ -5,24 +5,30 @@ import os
 import psutil
 import pytest
 
-from cpulaunch._hook.trial.samples import leading_size
+from cpulaunch._hook.trial import leading_size
 from cpulaunch.trials import trial as trial_module
-from cpulaunch.trials.measurement import Method, MetricReader, read_number, side_by_side
+from cpulaunch.trials.measurement import Method, MetricReader, read_number
+from cpulaunch.trials.protection import LANDLOCK, OVERLAY
+from cpulaunch.trials.timing import Mark, ProgressLog, side_by_side
 from tests.running import needs_two_cpus
 from tests.trials.helpers import contents, put, trial
 
 
 @pytest.fixture
 def records(monkeypatch):
-    """What the trial's processes handed in."""
-    seen = []
-    real = trial_module.seen.side_by_side
-    monkeypatch.setattr(trial_module.seen, "side_by_side", lambda found: seen.extend(real(found)) or seen)
+    """The timed window of each process of the trial."""
+    seen, real = [], trial_module.joint_result
+
+    def joint_result(logs, peak):
+        seen.extend({**log.window._asdict(), "pid": int(os.path.basename(log.path))} for log in logs)
+        return real(logs, peak)
+
+    monkeypatch.setattr(trial_module, "joint_result", joint_result)
     return seen
 
 
-def test_an_endless_script_is_measured_and_leaves_no_trace(project, tmp_path, records):
-    pytest.importorskip("safetensors")
+@pytest.mark.parametrize("kernel", [OVERLAY, LANDLOCK])
+def test_an_endless_script_is_measured_and_leaves_no_trace(project, tmp_path, records, kernel):
     outside = tmp_path / "outside"
     outside.mkdir()
     put(project, {"last.pt": "old", "model.safetensors": "old", "jit.pt": "old", "ckpt/1/w.pt": "old"})
@@ -62,7 +68,7 @@ def test_an_endless_script_is_measured_and_leaves_no_trace(project, tmp_path, re
             mark("finally")
     """})  # fmt: skip
     before = contents(project)
-    result = trial("run.sh", values={}, writable=[outside])
+    result = trial("run.sh", values={}, writable=[outside], kernel=kernel)
     assert (result.status, result.unit) == ("ok", "samples/s"), result.detail
     (record,) = records
     assert record["samples"] == 2 * 7 * record["steps"]
@@ -142,9 +148,37 @@ def test_numbers_as_scripts_print_them(text, number):
 
 
 def test_an_earlier_stage_of_a_wrapper_does_not_add_to_the_rate():
-    stage = {"steps": 9, "kind": "steps", "complete": False, "seconds": 1, "began": 0, "ended": 1}
-    rank = {**stage, "complete": True, "began": 5, "ended": 8}
-    assert side_by_side([stage, rank, {}, rank]) == [rank, rank]
+    def log(times, ended):
+        made = ProgressLog("", Method(seconds=2, warmup=1))
+        made.facts, made.start, made.ended = {"kind": "steps", "loader": None}, 0, ended
+        made.marks = [Mark(time, number, 0, 0, 0, 0, 0) for number, time in enumerate(times, 1)]
+        return made
+
+    stage, ranks = log([0, 0.3, 0.6, 1], True), [log([5, 6, 7, 8], False) for _ in range(2)]
+    assert side_by_side([stage, ranks[0], log([], True), ranks[1]]) == ranks
+
+
+def test_a_script_that_updates_its_weights_by_hand_is_timed_by_its_backward_passes(project, records):
+    put(project, {"job.py": """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(5, 1), torch.nn.Dropout(0.0))
+        while True:
+            model.zero_grad()
+            model(torch.ones(7, 5)).square().mean().backward()
+            for weight in model.parameters():
+                weight.data.add_(weight.grad, alpha=-0.01)
+    """})  # fmt: skip
+    result = trial("job.py")
+    assert (result.traits["measure"], result.traits["layers"]) == ("backward", ["Dropout", "Linear", "Sequential"])
+    assert records[0]["samples"] == 7 * records[0]["steps"]
+    assert result.losses[0] > result.losses[2] > 0
+
+
+def test_a_failure_keeps_its_traceback_without_the_output_before_it(project):
+    put(project, {"job.py": "print('loading')\ndef build():\n    raise KeyError('size')\nbuild()"})
+    lines = trial("job.py").traceback.splitlines()
+    assert (lines[0], lines[-1]) == ("Traceback (most recent call last):", "KeyError: 'size'")
+    assert any("line 3, in build" in line for line in lines)
 
 
 def test_batch_sizes_of_nested_batches():

@@ -10,29 +10,31 @@ from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Runtime, Target
 from cpulaunch.planner.build import make_plan
-from cpulaunch.trials import experiment as subject_module
+from cpulaunch.settings import OPTIONS
+from cpulaunch.settings.accelerations import FAST
+from cpulaunch.trials import experiment as experiment_module
 from cpulaunch.trials.measurement import Method, Observation
-from cpulaunch.tune.belief import Prior
-from cpulaunch.tune.candidates import Choice, allowed_settings, list_choices
+from cpulaunch.tune.candidates import Candidate, SearchSpace, allowed_settings
 from cpulaunch.tune.output import findings, loss_movement
-from cpulaunch.tune.tuning import Tuning
+from cpulaunch.tune.search import Search
 from tests.machines import machine, situation
 from tests.running import needs_two_cpus
 
-CHOICES = [
-    Choice("fused_optimizer", True, Prior(0.08, 0.35)),
-    Choice("channels_last", True, Prior(0.12, 0.25)),
-    Choice("flush_denormals", True, Prior(0.0, 0.03)),
-    Choice("compile", True, Prior(0.0, 0.2), 6.0),
-    *(Choice("threads", count, Prior(-0.1, 0.22)) for count in (7, 14)),
-    *(Choice("omp", name, Prior(-0.01, 0.09)) for name in ("intel", "llvm")),
-    *(Choice("allocator", name, Prior(-0.02, 0.09)) for name in ("tcmalloc", "jemalloc")),
-    Choice("spin", 0, Prior(-0.02, 0.07)),
+START = {"fused_optimizer": True, "channels_last": True, "flush_denormals": True}
+CANDIDATES = [
+    *(Candidate("threads", count) for count in (7, 14)),
+    Candidate("channels_last", True),
+    *(Candidate("omp", name) for name in ("intel", "llvm")),
+    *(Candidate("allocator", name) for name in ("tcmalloc", "jemalloc")),
+    Candidate("spin", 0),
+    Candidate("compile", True, cost=6.0),
+    Candidate("fused_optimizer", True),
+    Candidate("flush_denormals", True),
 ]
 TRIAL_SECONDS = 7.5
 
 
-def tuned(effects, budget=300, noise=0.03, seed=0):
+def tuned(effects, budget=300, noise=0.02, seed=0):
     """`effects` holds a speed ratio, "crash" or "nan" for each (setting, value) that matters."""
     chance, now = random.Random(seed), [0.0]
 
@@ -44,9 +46,12 @@ def tuned(effects, budget=300, noise=0.03, seed=0):
             return Observation("hung" if needed > timeout else "crashed", detail="boom")
         speed = math.prod(effect for effect in met if effect != "nan") * math.exp(chance.gauss(0, noise))
         loss = None if "nan" in met else 2.02 if values else 2.0
-        return Observation("ok", speed, "samples/s", needed, losses=(loss,))
+        return Observation("ok", speed, "samples/s", needed, losses=(loss,), traits={"turns": noise <= 0.02})
 
-    tuning = Tuning(budget, measure, float, lambda traits: CHOICES, clock=lambda: now[0], shuffler=chance)
+    def race(launches, timeout):
+        return [measure(values, min(timeout, max(0, 1.1 * budget - now[0]))) for values in launches]
+
+    tuning = Search(budget, START, race, float, lambda traits: CANDIDATES, clock=lambda: now[0])
     tuning.run()
     assert now[0] <= budget + TRIAL_SECONDS
     return tuning
@@ -102,18 +107,41 @@ def test_a_budget_that_is_too_small_says_what_is_needed():
         tuned({}, budget=5)
 
 
-def offered(monkeypatch, loader=None, precision=False, ranks=False):
+def space(monkeypatch, precision=False, ranks=False, torch="2.13.0", skip=""):
     libraries = {"jemalloc": "/lib/libjemalloc.so.2", "intel": "/lib/libiomp5.so"}
-    runtime = Runtime(libraries=libraries, glibc=(2, 36), huge_pages="madvise", torch_version="2.13.0")
+    runtime = Runtime(libraries=libraries, glibc=(2, 36), huge_pages="madvise", torch_version=torch)
     where = situation(machine(cores=28)._replace(isa=frozenset({"bf16"})), runtime=runtime)
 
     def prepare(settings, target, environ):
         return Job(settings, target, environ, where, make_plan(where, settings, ("python",)))
 
-    monkeypatch.setattr(subject_module, "prepare", prepare)
-    subject = subject_module.Subject(Target("module", "train"), {}, Method(), {})
-    traits = {"measure": "steps", "convolutions": False, "loader": loader, "waiting": 0.5}
-    return {choice.label for choice in list_choices(subject, traits, allowed_settings(None, "", precision, ranks))}
+    monkeypatch.setattr(experiment_module, "prepare", prepare)
+    experiment = experiment_module.Experiment(Target("module", "train"), {}, Method(), {})
+    return SearchSpace(experiment, allowed_settings(None, skip, precision, ranks))
+
+
+def offered(monkeypatch, loader=None, layers=("Linear",), **options):
+    traits = {"measure": "steps", "layers": layers, "loader": loader, "waiting": 0.5}
+    return {candidate.label for candidate in space(monkeypatch, **options).candidates(traits)}
+
+
+def test_no_trial_goes_to_a_flag_that_would_do_nothing(monkeypatch):
+    parts = {"--fast-dropout", "--fast-attention", "--fast-rnn", "--channels-last"}
+    assert parts & offered(monkeypatch) == set()
+    assert parts & offered(monkeypatch, layers=["Conv2d", "GRU"]) == parts - {"--fast-attention"}
+    assert parts <= offered(monkeypatch, layers=[])  # Nothing is known of the model.
+    old = offered(monkeypatch, layers=[], torch="2.3.1", precision=True)
+    assert "--threads=28" in old and not old & {*parts, "--fused-optimizer", "--compile", "--bf16"}
+
+
+def test_the_search_starts_from_every_part_of_fast_and_names_it_so(monkeypatch):
+    whole = space(monkeypatch)
+    start = dict.fromkeys(whole.fast_parts, True)
+    assert {"fused_optimizer", "fast_dropout"} <= set(start) <= set(FAST) <= set(OPTIONS)
+    assert whole.spelled({**start, "spin": 0}) == {"fast": True, "spin": 0}
+    assert whole.spelled(Candidate("channels_last", True).toggled(start)) == {"fast": True, "channels_last": False}
+    fewer = space(monkeypatch, skip="fast-dropout")
+    assert set(fewer.spelled(dict.fromkeys(fewer.fast_parts, True))) == set(start) - {"fast_dropout"}
 
 
 def test_choices_follow_the_machine_and_the_script(monkeypatch):

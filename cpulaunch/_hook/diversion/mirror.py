@@ -1,4 +1,4 @@
-"""A copy-on-write view of the file system, so that a trial changes no real file.
+"""A copy-on-write view of the file system, kept in Python.
 
 Whatever the script writes lands in a private mirror tree. The state lives on disk, so ranks and loader
 workers share one view. Inside the mirror, a marker file hides a real name that was deleted or replaced,
@@ -70,9 +70,10 @@ def make_folders(path: str) -> None:
             mkdir(path)
 
 
-class Overlay:
-    def __init__(self, mirror: str, unprotected: Iterable[str]) -> None:
+class View:
+    def __init__(self, mirror: str, unprotected: Iterable[str], is_only_way: bool) -> None:
         self.mirror = mirror
+        self.is_only_way = is_only_way  # The kernel may refuse what is not diverted.
         self._unprotected = tuple(folder.rstrip("/") + "/" for folder in unprotected)
         self._folder_links: dict[str, str | None] = {}
 

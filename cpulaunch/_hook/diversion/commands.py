@@ -1,6 +1,7 @@
-"""Stand-ins for rm, mv, cp, tee and mkdir, which a trial finds first on its PATH.
+"""Substitutes for rm, mv, cp, tee and mkdir, which a trial finds first on its PATH.
 
-They cover wrapper scripts and `os.system`. Where no existing file is at stake, the real program runs.
+They cover wrapper scripts and `os.system`. Where no existing file is at stake and the kernel allows it, the real
+program runs.
 """
 
 from __future__ import annotations
@@ -12,17 +13,10 @@ import shutil
 import sys
 from typing import NoReturn
 
-from . import protect_files
-from .overlay import Overlay
+from . import divert
+from .mirror import View
 
-TAKE_VALUES = {
-    "-t": "target",
-    "--target-directory": "target",
-    "-m": "",
-    "--mode": "",
-    "-S": "",
-    "--suffix": "",
-}
+TAKE_VALUES = {"-t": "target", "--target-directory": "target", "-m": "", "--mode": "", "-S": "", "--suffix": ""}
 
 
 class Command:
@@ -60,10 +54,10 @@ class Command:
         posix.execv(program, [self.name, *words])
 
 
-def _is_diverted(view: Overlay, path: str) -> bool:
+def _is_diverted(view: View, path: str) -> bool:
     entry = view.find(path)
     parent = view.find(os.path.dirname(entry.name))
-    return not entry.direct and (view.has_diverted(entry) or parent.place != parent.name)
+    return not entry.direct and (view.is_only_way or view.has_diverted(entry) or parent.place != parent.name)
 
 
 def _remove(command: Command) -> None:
@@ -74,7 +68,7 @@ def _remove(command: Command) -> None:
             os.remove(path)
 
 
-def _copy(view: Overlay, command: Command) -> None:
+def _copy(view: View, command: Command) -> None:
     transfers = command.transfers()
     # Staging data to a new place stays real, so that tar and the like can read it.
     if not any(os.path.lexists(new) or _is_diverted(view, new) or _is_diverted(view, old) for old, new in transfers):
@@ -86,7 +80,7 @@ def _copy(view: Overlay, command: Command) -> None:
             shutil.copy(old, new)
 
 
-def _carry_out(view: Overlay, command: Command) -> None:
+def _carry_out(view: View, command: Command) -> None:
     if command.name == "rm":
         _remove(command)
     elif command.name == "cp":
@@ -107,6 +101,6 @@ def _carry_out(view: Overlay, command: Command) -> None:
 def main(config: str) -> None:
     command = Command(os.path.basename(sys.argv[0]), sys.argv[1:])
     try:
-        _carry_out(protect_files(json.loads(config)), command)
+        _carry_out(divert(json.loads(config)), command)
     except OSError as error:
         sys.exit(f"{command.name} (in a cpulaunch trial): {error}")

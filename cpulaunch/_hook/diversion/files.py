@@ -1,4 +1,4 @@
-"""Sends Python's own file operations through the overlay."""
+"""Sends Python's own file operations through the copy-on-write view."""
 
 from __future__ import annotations
 
@@ -13,28 +13,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from . import overlay as overlay_module
-from .overlay import Overlay, fail, present
+from ..patching import patch
+from . import mirror
+from .mirror import View, fail, present
 
 WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_SPARED = ("posix", "_io", mirror.__name__)
 
 if TYPE_CHECKING:
     Function = Callable[..., Any]
-
-
-class Replacement:
-    """Like the built-in that it replaces, it does not turn into a method when a class stores it."""
-
-    def __init__(self, original: Function, handler: Function, module: str) -> None:
-        functools.update_wrapper(self, original)
-        self.__module__ = module
-        self._call = functools.partial(handler, original)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return str(self.__dict__["__name__"])
 
 
 class ViewEntry:
@@ -98,7 +85,7 @@ def path_of_descriptor(descriptor: int) -> str:
         import fcntl
 
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return overlay_module.link_target(f"/proc/self/fd/{descriptor}") or ""
+    return mirror.link_target(f"/proc/self/fd/{descriptor}") or ""
 
 
 def spell(path: Any, dir_fd: int | None = None) -> str:
@@ -111,7 +98,7 @@ def spell(path: Any, dir_fd: int | None = None) -> str:
 class Operations:
     """One method for each kind of `os` function. Each gets the real function first."""
 
-    def __init__(self, view: Overlay) -> None:
+    def __init__(self, view: View) -> None:
         self.view = view
 
     def read(self, real: Function, path: Any, *args: Any, follow: bool = True, **kwargs: Any) -> Any:
@@ -234,7 +221,7 @@ def diverted_file_class(real: Any) -> Any:
     return FileIO
 
 
-def divert_files(view: Overlay) -> None:
+def divert_files(view: View) -> None:
     operations = Operations(view)
     handlers: list[tuple[str, Function]] = [
         ("stat chdir getxattr listxattr statvfs", operations.read),
@@ -253,26 +240,19 @@ def divert_files(view: Overlay) -> None:
         ("listdir", operations.listdir),
         ("scandir", operations.scandir),
     ]
-    replacements: dict[int, Any] = {
-        id(builtins.open): Replacement(builtins.open, open_file, "io"),
-        id(io.FileIO): diverted_file_class(io.FileIO),
-    }
-    abilities = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+    wraps: dict[int, Function] = {id(builtins.open): _handled_by(open_file), id(io.FileIO): diverted_file_class}
     for names, handler in handlers:
-        for real in filter(None, (getattr(os, name, None) for name in names.split())):
-            replacements[id(real)] = Replacement(real, handler, "os")
-            for functions in abilities:
-                if real in functions:
-                    functions.add(replacements[id(real)])
-    rebind(replacements)
-
-
-def rebind(replacements: dict[int, Any]) -> None:
-    """Replace the functions wherever they are held already: a .pth file may have imported anything."""
-    spared = ("posix", "_io", overlay_module.__name__)
-    holders: list[Any] = [module for name, module in list(sys.modules.items()) if name not in spared]
-    holders.append(getattr(sys.modules.get("pathlib"), "_NormalAccessor", None))  # Python 3.9 and 3.10
-    for holder in holders:
+        wraps.update({id(getattr(os, name)): _handled_by(handler) for name in names.split() if hasattr(os, name)})
+    # Wherever they are held already: a .pth file may have imported anything.
+    holders: dict[str, Any] = {f"{name}:": module for name, module in sys.modules.items() if name not in _SPARED}
+    holders["pathlib:_NormalAccessor."] = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # Python 3.9
+    for prefix, holder in holders.items():
         for name, value in list(getattr(holder, "__dict__", {}).items()):
-            if id(value) in replacements:
-                setattr(holder, name, replacements[id(value)])
+            if id(value) in wraps:
+                patch("trial", prefix + name, wraps[id(value)])
+                if vars(holder)[name] is value:
+                    raise RuntimeError(f"{prefix}{name} cannot be replaced")
+
+
+def _handled_by(handler: Function) -> Function:
+    return lambda real: lambda *args, **kwargs: handler(real, *args, **kwargs)

@@ -1,0 +1,150 @@
+"""Has the kernel keep this process and its descendants from changing files. Runs between fork and exec.
+
+An overlay mount takes every write into a private folder. Landlock can only make a write fail.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import struct
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from cpulaunch.probe.root import Mount, Root, is_under, read_mounts
+
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 32, 0x1000, 0x4000, 0x80000
+_LOCKED_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
+_KERNEL = ("/proc", "/sys", "/dev")
+SHARED_MEMORY = "/dev/shm"
+# A socket cannot be reached through an overlay, and these hold those of user lookups and schedulers.
+_SERVICES = ("/run", "/var/lib/sss", "/var/spool")
+_MOST_SIBLINGS = 64
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
+_NO_NEW_PRIVILEGES = 38
+_WRITE_FILE, _MAKE_OR_REMOVE, _REFER, _TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
+
+
+def _call(function: str, *arguments: int | str | bytes | None) -> int:
+    words = (ctypes.c_long(a) if isinstance(a, int) else a and os.fsencode(a) for a in arguments)
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*words)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _handle(path: str) -> str:
+    """A name that outlasts later mounts, and has no comma or colon to break a list of mount options."""
+    return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
+
+
+def _enter_namespaces() -> None:
+    """Root needs no user namespace, and would lose its rights in one."""
+    user, group = os.geteuid(), os.getegid()
+    with contextlib.suppress(OSError):
+        _call("unshare", _NEW_MOUNTS)
+        return
+    _call("unshare", _NEW_USER | _NEW_MOUNTS)
+    for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
+        Path("/proc/self", name).write_text(text)
+
+
+def _coverable(folder: str, barriers: Collection[str], wanted: Collection[str]) -> Iterator[str]:
+    """An overlay cannot span a mount point, so a folder that has one below it is covered by its subfolders."""
+    if folder != SHARED_MEMORY and not any(other != folder and is_under(other, folder) for other in barriers):
+        yield folder
+        return
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        children = [
+            entry.path for entry in entries if entry.path not in barriers and entry.is_dir(follow_symlinks=False)
+        ]
+        for child in children:
+            few = len(children) <= _MOST_SIBLINGS and folder != SHARED_MEMORY
+            if few or any(is_under(path, child) for path in wanted):
+                yield from _coverable(child, barriers, wanted)
+
+
+def _prepare_overlay(lower: str, upper: str, work: str, wanted: Iterable[str]) -> str:
+    """Returns the mount's options."""
+    # In a user namespace the kernel cannot copy up another owner's folder, so the likely ones are made here.
+    for path in (lower, *(path for path in wanted if is_under(path, lower))):
+        os.makedirs(upper + path, exist_ok=True)
+        os.chmod(upper + path, os.stat(path).st_mode & 0o1777 | 0o700)
+    os.makedirs(work)
+    return f"lowerdir={_handle(lower)},upperdir={_handle(upper + lower)},workdir={_handle(work)}"
+
+
+def _make_read_only(mount: Mount) -> None:
+    kept = sum(flag for name, flag in _LOCKED_FLAGS.items() if name in mount.options)
+    try:
+        _call("mount", None, mount.point, None, _REMOUNT | _BIND | _READ_ONLY | kept, None)
+    except OSError as error:
+        # EINVAL: another mount hides it. What this process cannot reach, the script cannot either.
+        if error.errno not in (errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOTCONN, errno.EINVAL):
+            raise
+
+
+def mount_overlays(folder: str, writable: Collection[str], wanted: Collection[str]) -> list[str]:
+    """Writes go to `folder`/upper where an overlay can be mounted, and fail elsewhere. Returns what is covered.
+
+    `writable` paths stay real. `wanted` are the folders in which the script is likely to write.
+    """
+    here = os.getcwd()
+    _enter_namespaces()
+    unprivileged = "4294967295" not in (Root().text("/proc/self/uid_map") or "4294967295")  # In a user namespace.
+    _call("mount", None, "/", None, _RECURSIVE | _SLAVE, None)  # Our mounts stay ours; automounts still arrive.
+    mounts = {mount.point: mount for mount in read_mounts(Root())}
+    barriers = {*mounts, *_KERNEL, *filter(os.path.isdir, _SERVICES)}
+    exposed = [
+        mount
+        for mount in mounts.values()
+        if "ro" not in mount.options and mount.kind != "autofs"
+        if not any(is_under(mount.point, other) for other in (*_KERNEL, *writable))
+    ]
+    tops = [SHARED_MEMORY, *(mount.point for mount in exposed if mount.point not in _SERVICES)]
+    options, covered = {}, []
+    for number, lower in enumerate(found for top in tops for found in _coverable(top, barriers, wanted)):
+        with contextlib.suppress(OSError):
+            options[lower] = _prepare_overlay(lower, f"{folder}/upper", f"{folder}/work/{number}", wanted)
+    real = {path: _handle(path) for path in sorted(writable)}
+    # redirect_dir lets folders be renamed. volatile spares each trial's end a sync of the whole disk.
+    mode = "userxattr" if unprivileged else "redirect_dir=on"
+    for lower, layers in options.items():
+        for extra in f"{mode},volatile", mode:
+            with contextlib.suppress(OSError):
+                _call("mount", "overlay", lower, "overlay", 0, f"{layers},{extra}")
+                covered.append(lower)
+                break
+    for path, handle in real.items():
+        _call("mount", handle, path, None, _BIND | _RECURSIVE, None)
+    for mount in exposed:
+        if mount.point not in covered:
+            _make_read_only(mount)
+    os.chdir(here)
+    return covered
+
+
+def landlock_version() -> int:
+    """0 where there is none."""
+    try:
+        return _call("syscall", _CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    except OSError:
+        return 0
+
+
+def allow_writes_only_in(paths: Iterable[str]) -> None:
+    version = landlock_version()
+    on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
+    on_folders = on_files | _MAKE_OR_REMOVE | (_REFER if version >= 2 else 0)
+    rules = _call("syscall", _CREATE_RULESET, struct.pack("=Q", on_folders), 8, 0)
+    rights = dict.fromkeys(_KERNEL, on_files)
+    rights.update({path: on_folders if os.path.isdir(path) else on_files for path in (*paths, SHARED_MEMORY)})
+    for path in filter(os.path.exists, rights):
+        _call("syscall", _ADD_RULE, rules, 1, struct.pack("=Qi", rights[path], os.open(path, os.O_PATH)), 0)
+    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _call("syscall", _RESTRICT_SELF, rules, 0)
