@@ -1,15 +1,19 @@
 """Logs the script's progress for the runner of a trial, which times it, pauses it and ends it from outside.
 
 Each process appends lines of JSON to a file of its own: a list is a mark of progress, and an object holds facts.
-Config: `folder`, `measure` (auto, or one of KINDS), `warmup` (steps) and `runner` (a pid).
+Config: `folder`, `measure` (auto, or one of KINDS) and `warmup` (steps).
 """
 
 from __future__ import annotations
 
+import _thread
 import atexit
+import contextlib
+import fcntl
 import json
 import os
 import resource
+import signal
 import sys
 import time
 from typing import Any
@@ -168,25 +172,23 @@ class Recorder:
         os.write(self._file, json.dumps(line).encode() + b"\n")
 
 
-def _end_with(runner: int) -> None:
-    """A trial whose runner was killed must not train on for weeks. On Linux the kernel sees to that."""
-    import signal
-    import threading
+def _end_with_runner(folder: str) -> None:
+    """A trial whose runner was killed must not train on for weeks. The runner holds a lock for as long as it lives.
 
-    def watch() -> None:
-        try:
-            while True:
-                os.kill(runner, 0)
-                time.sleep(1)
-        except ProcessLookupError:
+    This covers the processes that it has not seen yet, and so has never stopped.
+    """
+
+    def wait() -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(os.open(f"{folder}/lock", os.O_RDONLY), fcntl.LOCK_SH)
             os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
+    _thread.start_new_thread(wait, ())  # Unlike one of `threading`, the script cannot find and join it.
 
 
 def install(config: dict[str, Any]) -> Recorder | None:
-    if sys.platform != "linux":
-        _end_with(config["runner"])
+    _end_with_runner(config["folder"])
+    os.register_at_fork(after_in_child=lambda: _end_with_runner(config["folder"]))
     if config["measure"] not in ("auto", *KINDS):
         return None
     recorder = Recorder(config)

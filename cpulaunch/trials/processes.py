@@ -37,6 +37,16 @@ def _kill_when_closed(group: int) -> tuple[int, ...]:
     return ends
 
 
+def hold_lock(path: str) -> int:
+    """The hook ends each Python of the trial once this descriptor is closed."""
+    import fcntl
+
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # Where there are no locks, the hook's wait fails too.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
 def _is_runnable(task: str) -> bool:
     return (Root().text(f"{task}/stat") or "").rpartition(")")[2].split()[:1] == ["R"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
 import re
 import shutil
@@ -26,7 +27,7 @@ from cpulaunch.trials.measurement import (
     MetricReader,
     Observation,
 )
-from cpulaunch.trials.processes import Processes
+from cpulaunch.trials.processes import Processes, hold_lock
 from cpulaunch.trials.protection import LANDLOCK, NONE, Protection
 from cpulaunch.trials.timing import FEWEST_STEPS, ProgressLog, joint_result, side_by_side
 
@@ -55,6 +56,7 @@ class Trial:
     def __init__(self, command: Command, method: Method, protection: Protection, timeout: float) -> None:
         self._command, self._method, self._protection, self._timeout = command, method, protection, timeout
         self.result: Observation | None = None
+        self.ended_early = False  # By itself, after some steps but before half of its window.
         self.logs: list[ProgressLog] = []  # Of the processes that train side by side.
         self._logs: dict[int, ProgressLog] = {}
         self._metric = MetricReader(method) if method.measure == "metric" else None
@@ -65,6 +67,7 @@ class Trial:
         self._unhooked: dict[int, float] = {}  # Since when.
         self.processes = Processes()
         self.folder = protection.new_folder()
+        self._lock = hold_lock(f"{self.folder}/lock")
         self._least_free = min(_LEAST_FREE_BYTES, shutil.disk_usage(self.folder).free // 10)
         self._ran = self._next_census = 0.0
         self._resumed_at = _now()
@@ -72,7 +75,7 @@ class Trial:
 
     def start(self) -> None:
         command, method = self._command, self._method
-        config = {"folder": self.folder, "measure": method.measure, "warmup": method.warmup, "runner": os.getpid()}
+        config = {"folder": self.folder, "measure": method.measure, "warmup": method.warmup}
         environ = {
             **command.environ,
             **(hook_variables({}, command.environ) if command.plain else {}),
@@ -161,6 +164,8 @@ class Trial:
         status, seconds = self._child.poll(), self.running_time()
         self._read(ended=status is not None)
         if status is not None:
+            timed = max((log.seconds for log in self._logs.values()), default=math.inf)
+            self.ended_early = status == 0 and timed < self._method.seconds / 2
             self.result = self._measured(seconds) if status == 0 or self._outlasted_window() else self._failure(status)
         elif seconds > self._timeout and not self.has_enough():
             self.give_up(f"not done after {self._timeout:.0f} s; raise --timeout, or name a --metric")
@@ -257,6 +262,7 @@ class Trial:
             if self._child:
                 self.processes.kill(self._child.pid)
                 self._child.wait()
+            os.close(self._lock)
             self._protection.remove_folder(self.folder)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)

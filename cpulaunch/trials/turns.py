@@ -38,6 +38,7 @@ _BLOCKED = "it waits for ever while another copy is alive"
 _MACHINE_RESERVE, _CGROUP_SHARE = 0.25, 0.6
 
 _WAITS = "the steps sleep or wait on storage, which would go on while they are stopped"
+_ENDS_EARLY = "the script ends before it has had its turns; give it more steps or time"
 _WHOLE_RUNS = {"wall": "wall time needs whole runs", "metric": "the script's own clock would count the pauses"}
 
 
@@ -154,6 +155,8 @@ class _Race:
                     trial.give_up("the time was up")
             if trial.result is not None:
                 trial.close()  # What is left of it must not run in another's turn.
+                if trial.ended_early and trial in self._in_company:
+                    raise _Misleading(_ENDS_EARLY)  # One that stops by the clock has spent its time on pauses.
         return [trial for trial in self.trials.values() if trial.result is None]
 
     def run(self, commands: Mapping[str, Command]) -> None:
@@ -220,9 +223,7 @@ class _Race:
 
     def _objection(self, first: Trial, others: int) -> str | None:
         if first.result is not None:
-            if first.result.status != OK:
-                return None
-            return _WHOLE_RUNS.get(first.result.traits["measure"], "the script ends within its warm-up")
+            return _WHOLE_RUNS.get(first.result.traits["measure"], _ENDS_EARLY) if first.result.status == OK else None
         return _WAITS if self._waits(first) else self._memory_shortage(others)
 
     def _memory_shortage(self, to_come: int) -> str | None:

@@ -33,7 +33,6 @@ _LAYERS = {
     "fast_gelu": "GELU|Transformer",
     "fast_embedding": "Embedding",
 }
-_NEED_TORCH_2_4 = frozenset({*FAST, "compile", "bf16", "split"} - {"flush_denormals", "fast_mkl"})
 _COMPILE_COST = 6.0
 _STARVED = 0.1
 
@@ -158,9 +157,7 @@ def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
 class SearchSpace:
     def __init__(self, experiment: Experiment, allowed: Collection[str]) -> None:
         self._experiment = experiment
-        version = re.findall(r"\d+", experiment.job.situation.runtime.torch_version or "")[:2]
-        too_old = bool(version) and tuple(map(int, version)) < (2, 4)
-        self._allowed = {name for name in allowed if not (too_old and name in _NEED_TORCH_2_4)}
+        self._allowed = set(allowed)
         self.fast_parts = [part.setting for part in self._distinct([Candidate(name, True) for name in FAST])]
 
     def _distinct(self, offered: Collection[Candidate]) -> list[Candidate]:
