@@ -35,6 +35,8 @@ class Progress:
 
 
 progress = Progress()
+# The features that are still choosing a path by timing it. Until none is left, a trial is neither paused nor timed.
+warming_up: set[str] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=progress.reset)
 

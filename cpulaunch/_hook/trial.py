@@ -145,6 +145,7 @@ class Recorder:
             passes = steps.progress.backwards * self._inputs.size
             now = time.clock_gettime(time.CLOCK_MONOTONIC)  # The runner reads the same clock.
             self._unwritten = (now, self._count, self._loaded, passes, self._batches, self._waited)
+            self._unwritten += (bool(steps.warming_up),)
             if now >= self._due or self._count in (1, self._warmup):
                 self._due = now + _MARK_SECONDS
                 self.write_mark()

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cpulaunch.errors import UserError
@@ -23,7 +23,7 @@ _NOTICES = {
     LANDLOCK: "this host allows no overlay mount, so what they write from Python is diverted and thrown away, "
     "and Landlock makes any other write fail. Not caught:",
     NONE: "this host allows neither an overlay mount nor Landlock, so only what they write from Python is thrown away. "
-    "Not caught: a shell's > and >>, programs other than rm, mv, cp and tee, native libraries such as LMDB, and",
+    "Not caught: a shell's > and >>, programs other than rm, mv, cp and tee, native libraries such as LMDB,",
 }
 # How a write fails next to a mount point, on another owner's file, and when it renames an existing folder.
 OVERLAY_LIMIT = re.compile(r"Read-only file system|Value too large for (defined )?data type|[Cc]ross-device link")
@@ -67,7 +67,9 @@ class Protection:
     @property
     def notice(self) -> str:
         text = f"trials run your real script with CPULAUNCH_TRIAL=1; {_NOTICES[self.kernel]}"
-        return f"{text} the network (uploads, job submissions)."
+        text += " /dev/shm and the network (uploads, job submissions)."
+        partly = self.kernel == OVERLAY and self.diverts
+        return text + " Some folders here can have no overlay, so Python's writes are diverted too." * partly
 
     @property
     def real_paths(self) -> tuple[str, ...]:
@@ -112,14 +114,21 @@ class Protection:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _works(protection: Protection, check: Callable[[list[str]], bool] = lambda covered: True) -> bool:
-    """Tried in a child, since hosts forbid these calls in many ways."""
+def _works(protection: Protection, folders: Sequence[str] = ()) -> bool:
+    """Whether a trial could start, and write in these folders. Tried in a child, as hosts forbid it in many ways."""
+
+    def check() -> None:
+        covered = protection.confine(folder)
+        # Where the upper layer is unfit, the kernel may mount an overlay read-only.
+        mounted = protection.kernel != OVERLAY or any(map(_is_mounted_writable, covered))
+        os._exit(0 if mounted and all(map(_is_mounted_writable, folders)) else 1)
+
     try:
         folder = protection.new_folder()
     except OSError:
         return False
     try:
-        subprocess.run(["true"], preexec_fn=lambda: os._exit(0 if check(protection.confine(folder)) else 1), check=True)
+        subprocess.run(["true"], preexec_fn=check, check=True)
     except subprocess.SubprocessError:
         return False
     finally:
@@ -127,10 +136,8 @@ def _works(protection: Protection, check: Callable[[list[str]], bool] = lambda c
     return True
 
 
-def _takes_writes(covered: list[str]) -> bool:
-    """Where the upper layer is unfit, the kernel may mount the overlay read-only."""
-    with tempfile.TemporaryDirectory():
-        return bool(covered)
+def _is_mounted_writable(path: str) -> bool:
+    return not os.statvfs(path).f_flag & os.ST_RDONLY
 
 
 def choose_protection(writable: Sequence[str], words: Sequence[str], environ: Mapping[str, str]) -> Protection:
@@ -154,7 +161,9 @@ def choose_protection(writable: Sequence[str], words: Sequence[str], environ: Ma
     # The upper layer cannot lie on NFS, nor on a container's own overlay.
     for parent in dict.fromkeys((weakest.parent, "/tmp", sandbox.SHARED_MEMORY)):
         overlay = replace(weakest, kernel=OVERLAY, diverts=diverts, parent=parent, has_automounts=automounts)
-        if _works(overlay, _takes_writes):
+        if _works(overlay, list(filter(_is_mounted_writable, (os.getcwd(), temp)))):
             return overlay
+        if _works(overlay):  # A folder that holds a mount point can only be made read-only.
+            return replace(overlay, diverts=True)
     landlock = replace(weakest, kernel=LANDLOCK)
     return landlock if sandbox.landlock_version() and _works(landlock) else weakest

@@ -12,6 +12,7 @@ from cpulaunch.trials.measurement import OK, Method, Observation
 
 FEWEST_STEPS = 3
 WARMUP_SHARE = 0.2
+_LONGEST_WARMUP = 60.0  # For a feature that never says that it has finished.
 SECONDS_UNTIL_CERTAIN = 15.0  # How long a better kind of step has to show up.
 
 
@@ -22,6 +23,7 @@ class Mark(NamedTuple):
     passed: int  # Samples of backward passes.
     batches: int
     waited: float  # Seconds, for batches.
+    warming_up: bool
     peak_bytes: int
 
 
@@ -66,7 +68,12 @@ class ProgressLog:
         # Batches that workers prepared during start-up come for free, and would flatter a deep queue.
         drained = not loader or mark.batches > loader["queued"] or age > 2 * window
         least_age = WARMUP_SHARE * window if self.facts["certain"] else SECONDS_UNTIL_CERTAIN
-        return mark.steps >= self.method.warmup and age >= least_age and drained
+        return (
+            mark.steps >= self.method.warmup
+            and age >= least_age
+            and drained
+            and not (mark.warming_up and age < _LONGEST_WARMUP)
+        )
 
     def _ends(self) -> tuple[Mark, Mark] | None:
         """Of the window so far. For a script that ended early, all after its first steps counts."""

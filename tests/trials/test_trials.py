@@ -151,7 +151,7 @@ def test_an_earlier_stage_of_a_wrapper_does_not_add_to_the_rate():
     def log(times, ended):
         made = ProgressLog("", Method(seconds=2, warmup=1))
         made.facts, made.start, made.ended = {"kind": "steps", "loader": None}, 0, ended
-        made.marks = [Mark(time, number, 0, 0, 0, 0, 0) for number, time in enumerate(times, 1)]
+        made.marks = [Mark(time, number, 0, 0, 0, 0, False, 0) for number, time in enumerate(times, 1)]
         return made
 
     stage, ranks = log([0, 0.3, 0.6, 1], True), [log([5, 6, 7, 8], False) for _ in range(2)]
