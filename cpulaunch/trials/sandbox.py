@@ -64,8 +64,7 @@ def _coverable(folder: str, barriers: Collection[str], wanted: Collection[str]) 
             entry.path for entry in entries if entry.path not in barriers and entry.is_dir(follow_symlinks=False)
         ]
         for child in children:
-            few = len(children) <= _MOST_SIBLINGS and folder != SHARED_MEMORY
-            if few or any(is_under(path, child) for path in wanted):
+            if len(children) <= _MOST_SIBLINGS or any(is_under(path, child) for path in wanted):
                 yield from _coverable(child, barriers, wanted)
 
 
@@ -109,6 +108,8 @@ def mount_overlays(folder: str, writable: Collection[str], wanted: Collection[st
     tops = [SHARED_MEMORY, *(mount.point for mount in exposed if mount.point not in _SERVICES)]
     options, covered = {}, []
     for number, lower in enumerate(found for top in tops for found in _coverable(top, barriers, wanted)):
+        if any(is_under(lower, path) for path in writable):
+            continue
         with contextlib.suppress(OSError):
             options[lower] = _prepare_overlay(lower, f"{folder}/upper", f"{folder}/work/{number}", wanted)
     real = {path: _handle(path) for path in sorted(writable)}

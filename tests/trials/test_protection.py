@@ -228,17 +228,19 @@ def test_no_program_of_an_unprivileged_user_changes_a_file(namespaces, kernel, w
 
 
 def test_a_folder_that_holds_a_mount_point_is_protected_too(project):
-    put(project, {"log": "old", "data/a": "", "out/a": "old", "job.py": """
+    put(project, {"log": "old", "data/a": "", "out/a": "old", "real/a": "", "job.py": """
         import os
-        assert os.system("echo new > out/a && echo new > data/b") == 0 and os.system("echo new > log") != 0
+        assert os.system("echo new > out/a && echo new > data/b && echo new > real/a") == 0
+        assert os.system("echo new > log") != 0
         open("log", "w").close()
     """})  # fmt: skip
-    script = 'mount -t tmpfs none data && "$0" -m cpulaunch compare --rounds 1 --results ../r job.py && ls -A data'
+    script = 'mount -t tmpfs none data && "$0" -m cpulaunch compare --rounds 1 --results ../r --writable real job.py'
+    script += " && ls -A data"
     before = contents(project)
     run = subprocess.run(["unshare", "-Urm", "sh", "-c", script, sys.executable], capture_output=True, text=True)
     assert (run.returncode, "diverted too" in run.stderr, "crashed" in run.stdout) == (0, True, False), run
     assert "b" not in run.stdout.splitlines()
-    assert contents(project) == before
+    assert {name for name, state in contents(project).items() if state != before.get(name)} == {"real/a"}
 
 
 def test_a_killed_trial_leaves_no_semaphores_in_shared_memory(project):
