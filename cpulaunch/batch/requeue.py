@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cpulaunch.batch.record import Record, RecordFolder
-from cpulaunch.cluster.layout import sites_of
+from cpulaunch.cluster.layout import nodes_of
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
 from cpulaunch.formatting import clock, counted
@@ -55,7 +55,7 @@ def _with_earlier_rank_count(job: Job, previous: Record) -> Job:
     ranks = previous.ranks
     if not ranks or not job.settings.ddp or job.situation.outer or previous.script != _script(job):
         return job
-    nodes = len(sites_of(job)) or 1
+    nodes = len(nodes_of(job)) or 1
     per_node, left_over = divmod(ranks, nodes)
     began = f"the {counted(ranks, 'rank')} that this job began with"
     if left_over:

@@ -32,7 +32,7 @@ def plan(
         return
     whole = job.plan
     if needs_cluster(job):
-        from cpulaunch.cluster.start import describe
+        from cpulaunch.cluster.job_plan import describe
 
         whole = describe(job)
     if as_json:

@@ -62,7 +62,7 @@ def run(invocation: Invocation) -> int:
                 parts.append(part)
                 job = part.job
         code = _start(job, parts)
-    from cpulaunch.process.relay import end_as
+    from cpulaunch.process.child import end_as
 
     return end_as(code)
 

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
-from cpulaunch.cluster import messages, shared_files, transports
-from cpulaunch.cluster.link import TICK_SECONDS, Clock, Link, send_heartbeats
+from cpulaunch.cluster import messages, shared_files
+from cpulaunch.cluster.link import SECRET_VARIABLE, TICK_SECONDS, Clock, Link, send_heartbeats
 from cpulaunch.cluster.messages import JobEnded, Rendezvous
-from cpulaunch.cluster.node import Node
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
@@ -21,6 +21,7 @@ from cpulaunch.launch.supervisor import Supervisor, supervise
 from cpulaunch.model import Target
 from cpulaunch.process import signals
 from cpulaunch.process.ports import Reservation
+from cpulaunch.schedulers.base import STDIN, VARIABLE
 from cpulaunch.schedulers.registry import present
 from cpulaunch.settings import Settings
 
@@ -35,6 +36,17 @@ _NODE_VARIABLES = (
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 
 
+class NodeWork(Protocol):
+    """What an agent runs: a Node with its ranks, or a sweep's worker."""
+
+    def signal(self, number: int) -> None: ...
+    def kill(self) -> None: ...
+    def end(self, result: JobEnded) -> None: ...
+
+
+NodeFactory = Callable[[Supervisor, Job, Rendezvous, Callable[[str], None], Callable[[JobEnded], None]], NodeWork]
+
+
 @dataclass(frozen=True)
 class Assignment:
     """What the head sends to each agent. Settings, not a plan: each node plans for its own sockets."""
@@ -46,6 +58,7 @@ class Assignment:
     directory: str
     umask: int
     rendezvous: Rendezvous
+    node: NodeFactory
 
     def job_here(self) -> Job:
         try:
@@ -78,7 +91,7 @@ class Agent:
         self._clock, self._heard = Clock(), 0.0
         self._master_port = Reservation()
         self._has_ended = False
-        self.node: Node | None = None
+        self.node: NodeWork | None = None
         head.send(messages.Hello(identity, self._master_port.port))
         head.listen(partial(supervisor.post, self._take))
         send_heartbeats([head])
@@ -100,7 +113,7 @@ class Agent:
     def _begin(self, assignment: Assignment) -> None:
         try:
             job = self._make_job(assignment)
-            self.node = Node(self._supervisor, job, assignment.rendezvous, self._tell_head, self._on_end)
+            self.node = assignment.node(self._supervisor, job, assignment.rendezvous, self._tell_head, self._on_end)
         except UserError as error:
             self._end(JobEnded(error.status, f"on {assignment.rendezvous.name}, {error}"))
             return
@@ -155,10 +168,10 @@ def main(arguments: list[str]) -> int:
 
 
 def _secret(source: str, patience: float) -> str:
-    if source == transports.STDIN:
+    if source == STDIN:
         secret: str | None = sys.stdin.readline()
-    elif source == transports.VARIABLE:
-        secret = os.environ.pop(transports.SECRET_VARIABLE, None)
+    elif source == VARIABLE:
+        secret = os.environ.pop(SECRET_VARIABLE, None)
     else:
         secret = shared_files.read(source, patience)
     if not secret:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cpulaunch.cluster import messages, network
-from cpulaunch.cluster.agent import Agent, Assignment
-from cpulaunch.cluster.layout import Site, static_rendezvous
+from cpulaunch.cluster.agent import Agent, Assignment, NodeFactory
+from cpulaunch.cluster.layout import NodeSpec, static_rendezvous
 from cpulaunch.cluster.link import TICK_SECONDS, Clock, Link, send_heartbeats
 from cpulaunch.cluster.messages import JobEnded
+from cpulaunch.cluster.node import Node
 from cpulaunch.cluster.remote import RemoteAgents
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import Supervisor
@@ -39,25 +40,25 @@ class _Peer:
     ended: bool = False
 
 
-def _own_rank(job: Job, sites: Sequence[Site]) -> int | None:
-    """The node rank of this machine, if it is among the sites."""
+def _own_rank(job: Job, nodes: Sequence[NodeSpec]) -> int | None:
+    """The node rank of this machine, if it is among the nodes."""
     batch = job.situation.batch
     if batch and not job.settings.hostfile and named(batch.scheduler).shell_is_on_a_node:
         return 0
-    position = own_position([site.host for site in sites], job.environ)
+    position = own_position([node.host for node in nodes], job.environ)
     if position is None and job.settings.hostfile:
-        names = (site.host.name.rpartition("@")[2] for site in sites)
+        names = (node.host.name.rpartition("@")[2] for node in nodes)
         position = next((rank for rank, name in enumerate(names) if network.is_own_address(name)), None)
     return position
 
 
 class Head:
-    def __init__(self, supervisor: Supervisor, job: Job, sites: Sequence[Site]) -> None:
-        self._supervisor, self._job, self._sites = supervisor, job, sites
-        self._rendezvous = static_rendezvous(job.settings, "", len(sites))
-        self._own_rank = _own_rank(job, sites)
+    def __init__(self, supervisor: Supervisor, job: Job, nodes: Sequence[NodeSpec], work: NodeFactory = Node) -> None:
+        self._supervisor, self._job, self._nodes, self._work = supervisor, job, nodes, work
+        self._rendezvous = static_rendezvous(job.settings, "", len(nodes))
+        self._own_rank = _own_rank(job, nodes)
         names = [
-            site.host.name.rpartition("@")[2] for site in sites if same_host(site.host.name, own_name(job.environ))
+            node.host.name.rpartition("@")[2] for node in nodes if same_host(node.host.name, own_name(job.environ))
         ]
         self._remote = RemoteAgents(supervisor, job, names)
         self._clock = Clock()
@@ -74,7 +75,7 @@ class Head:
         supervisor = self._supervisor
         supervisor.signal_job = partial(self._signal, None)
         try:
-            hosts = {rank: site.host for rank, site in enumerate(self._sites) if rank != self._own_rank}
+            hosts = {rank: node.host for rank, node in enumerate(self._nodes) if rank != self._own_rank}
             self._awaited = self._remote.start(hosts, self._listen)
             if self._own_rank is not None:
                 self._awaited[_OWN_IDENTITY] = self._own_rank
@@ -127,7 +128,7 @@ class Head:
             link.send(JobEnded(0))
             return
         self._peers[link] = _Peer(rank, hello.port, self._clock.now(), *link.addresses())
-        if len(self._peers) == len(self._sites):
+        if len(self._peers) == len(self._nodes):
             self._assign()
 
     def _assign(self) -> None:
@@ -139,18 +140,20 @@ class Head:
         # Where the master shares the head's machine, each node reaches it as it reached the head.
         beside_head = self._own_rank == 0 or network.is_loopback(master.address)
         for link, peer in self._peers.items():
-            site = self._sites[peer.rank]
+            node = self._nodes[peer.rank]
             rendezvous = replace(
                 self._rendezvous,
                 host=job.settings.master_addr or (peer.own_address if beside_head else master.address),
                 port=job.settings.master_port or master.port,
                 run_id=run_id,
                 node_rank=peer.rank,
-                name=site.host.name,
+                name=node.host.name,
             )
-            settings = replace(job.settings, ddp=site.ddp, python=job.python)
-            environ = {**job.environ, **node_grant(batch, site.host, job.environ)}
-            link.send(Assignment(settings, job.target, environ, job.extra_env, os.getcwd(), umask, rendezvous))
+            settings = replace(job.settings, ddp=node.ddp, python=job.python)
+            environ = {**job.environ, **node_grant(batch, node.host, job.environ)}
+            link.send(
+                Assignment(settings, job.target, environ, job.extra_env, os.getcwd(), umask, rendezvous, self._work)
+            )
         self._assigned = True
         self._remote.forget_secret()
         for number in self._held_signals:
@@ -178,16 +181,16 @@ class Head:
         missing = set(self._awaited.values())
         for rank, cause in self._remote.ended():
             if rank in missing:
-                self._fail(JobEnded(1, f"could not start on {self._sites[rank].host.name}: {cause}"))
+                self._fail(JobEnded(1, f"could not start on {self._nodes[rank].host.name}: {cause}"))
         if now > self._rendezvous.join_timeout:
-            names = [self._sites[rank].host.name for rank in sorted(missing)]
+            names = [self._nodes[rank].host.name for rank in sorted(missing)]
             listed = ", ".join(names[:_LISTED_HOSTS]) + (", ..." if len(names) > _LISTED_HOSTS else "")
             text = f"{listed} did not arrive within {self._rendezvous.join_timeout:g} s"
             self._fail(JobEnded(1, f"{text}; check the way there and back, or raise --join-timeout"))
 
     def _lose(self, peer: _Peer, cause: str) -> None:
         peer.ended = True
-        self._fail(JobEnded(1, f"lost node {peer.rank} ({self._sites[peer.rank].host.name}): {cause}"))
+        self._fail(JobEnded(1, f"lost node {peer.rank} ({self._nodes[peer.rank].host.name}): {cause}"))
 
     def _fail(self, result: JobEnded) -> None:
         if self._failure is None:

@@ -16,6 +16,7 @@ from cpulaunch.cluster.messages import Closed, Heartbeat
 from cpulaunch.model import LOOPBACK
 
 ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
+SECRET_VARIABLE = "CPULAUNCH_AGENT_SECRET"
 TICK_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 20.0
 

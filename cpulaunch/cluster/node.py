@@ -15,9 +15,8 @@ from cpulaunch.cluster.messages import JobEnded, Rendezvous
 from cpulaunch.errors import UserError
 from cpulaunch.formatting import counted
 from cpulaunch.launch.execute import execute
-from cpulaunch.launch.failure import Failure
 from cpulaunch.launch.job import Job
-from cpulaunch.launch.ranks import Ranks
+from cpulaunch.launch.ranks import Failure, Ranks
 from cpulaunch.launch.supervisor import LauncherKilled, Supervisor
 from cpulaunch.process import signals
 from cpulaunch.process.child import Command
@@ -170,6 +169,6 @@ def _rendezvous_command(job: Job, link: int) -> Command:
     # The ranks get a fresh store each round, so torch need not keep one of its own for them.
     environ.update(job.settings.env, OMP_NUM_THREADS="1", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     log = 2 if any(name in environ for name in _TORCH_LOG_VARIABLES) else None
-    run = partial(execute, [job.python, ENTRY, "elastic.process"], environ)
+    run = partial(execute, [job.python, ENTRY, "rendezvous"], environ)
     # Schedulers signal every process, and the store must outlast a save.
     return Command("the rendezvous process", run, (link, None, log), blocks_signals=True)

@@ -1,10 +1,15 @@
-"""Starts the agents on the other nodes of a fan-out, and admits them when they call back."""
+"""Starts the agents on other nodes with ssh or the scheduler's own launcher, and admits them when they call back.
+
+No such command is trusted to carry the directory, the environment, signals or an exit status. The agent gets
+all of those over its connection to the head, and needs only the head's address and the job's secret.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import socket
 import sys
@@ -12,18 +17,20 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from cpulaunch.cluster import network, shared_files, transports
-from cpulaunch.cluster.link import ENTRY, Link
-from cpulaunch.cluster.transports import Start
-from cpulaunch.errors import UserError
+from cpulaunch.cluster import network, shared_files
+from cpulaunch.cluster.link import ENTRY, SECRET_VARIABLE, Link
+from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.execute import execute
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import Child, Supervisor
 from cpulaunch.model import LOOPBACK, Host
 from cpulaunch.process import signals
 from cpulaunch.process.child import Command, allow_children
+from cpulaunch.process.commands import which
 from cpulaunch.process.output import Stream
 from cpulaunch.process.ports import any_address_socket
+from cpulaunch.schedulers.base import FILE, STDIN, VARIABLE, AgentCommand, Start, for_shell
+from cpulaunch.schedulers.registry import named
 
 _EXIT_SECONDS = 5.0
 # What a Python from a module or a conda environment may need in order to start at all.
@@ -44,7 +51,7 @@ class RemoteAgents:
 
     def start(self, hosts: Mapping[int, Host], on_call: Callable[[Link], None]) -> dict[str, int]:
         """Returns the node rank for each identity that an agent will give. Other threads call `on_call`."""
-        starts = transports.remote_starts(self._job, hosts, self._agent_command)
+        starts = _remote_starts(self._job, hosts, self._agent_command)
         allow_children(len(hosts))
         self._commands = [(start, self._run(start)) for start in starts]
         threading.Thread(target=self._admit_all, args=(on_call,), daemon=True).start()
@@ -76,7 +83,7 @@ class RemoteAgents:
 
     def _agent_command(self, identity: str, secret_source: str) -> list[str]:
         needs = [f"{name}={self._job.environ[name]}" for name in _PYTHON_NEEDS if name in self._job.environ]
-        source = self._write_secret() if secret_source == transports.FILE else secret_source
+        source = self._write_secret() if secret_source == FILE else secret_source
         port, timeout = self._listener.getsockname()[1], self._job.settings.node_timeout
         arguments = [identity, source, str(timeout), str(port), *self._addresses]
         return ["/usr/bin/env", *needs, sys.executable, ENTRY, "agent", *arguments]
@@ -92,10 +99,10 @@ class RemoteAgents:
         return self._secret_file
 
     def _run(self, start: Start) -> Child:
-        variables = {transports.SECRET_VARIABLE: self._secret} if start.secret == transports.VARIABLE else {}
+        variables = {SECRET_VARIABLE: self._secret} if start.secret == VARIABLE else {}
         reader, writer = os.pipe()
         with open(writer, "w") as stdin:
-            stdin.write(f"{self._secret}\n" if start.secret == transports.STDIN else "")
+            stdin.write(f"{self._secret}\n" if start.secret == STDIN else "")
         output = self._supervisor.output
         streams = (reader, Stream(output.stdout, remote=True), Stream(output.stderr, remote=True))
         run = partial(_execute_ignoring_signals, start.argv, {**start.environ, **variables})
@@ -122,3 +129,25 @@ def _execute_ignoring_signals(argv: list[str], environ: Mapping[str, str]) -> No
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     execute(argv, environ)
+
+
+def _remote_starts(job: Job, hosts: Mapping[int, Host], agent: AgentCommand) -> list[Start]:
+    """`hosts` are by node rank, without this machine."""
+    batch = None if job.settings.hostfile else job.situation.batch
+    starts = list(named(batch.scheduler).remote_starts(hosts, agent, job.environ) if batch else _ssh(job, hosts, agent))
+    if starts and not which(starts[0].argv[0], job.environ):
+        fix = "add it to PATH, or use --hostfile" if batch else "install it, or name it with --ssh"
+        raise UserError(f"{starts[0].argv[0]} starts the other nodes, and is not on PATH; {fix}")
+    return starts
+
+
+def _ssh(job: Job, hosts: Mapping[int, Host], agent: AgentCommand) -> Iterator[Start]:
+    try:
+        program = shlex.split(job.settings.ssh)
+    except ValueError as error:
+        raise UserError(f"--ssh: {shown(job.settings.ssh)}: {error}; quote it as for a shell") from None
+    # After the user's options, since ssh keeps the first value that it sees.
+    options = ["-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={job.settings.node_timeout:.0f}"]
+    for rank, host in hosts.items():
+        command = for_shell(agent(str(rank), STDIN))
+        yield Start([*program, *options, host.name, command], {str(rank): rank}, STDIN, job.environ)

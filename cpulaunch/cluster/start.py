@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cpulaunch.cluster.layout import Site, idle_notes, rendezvous_from, sites_of
+from cpulaunch.cluster.layout import NodeSpec, idle_notes, is_one_node_batch_job, nodes_of, rendezvous_from
 from cpulaunch.cluster.messages import JobEnded
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
-from cpulaunch.model import Host, OuterRank, Plan
+from cpulaunch.model import Host, OuterRank
 from cpulaunch.schedulers.hosts import own_name
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def choose_runner(job: Job) -> tuple[Job, Callable[[Job, Supervisor], int] | None]:
     """The job as this node runs it, and what runs it in the supervisor. None where it is a launch on one node."""
-    outer, sites = job.situation.outer, sites_of(job)
+    outer, nodes = job.situation.outer, nodes_of(job)
     if os.name != "posix":
         if outer:
             return job, None
@@ -35,37 +35,13 @@ def choose_runner(job: Job) -> tuple[Job, Callable[[Job, Supervisor], int] | Non
         return job.with_env(master_variables(job, outer)), None
     if outer:
         return _as_node_launcher(job, outer), _run_node
-    for note in () if job.settings.quiet else idle_notes(job, sites):
+    for note in () if job.settings.quiet else idle_notes(job, nodes):
         say(note.text)
-    if sites:
-        return job, partial(_run_head, sites)
-    if job.settings.spans_nodes and not _is_one_node_batch_job(job):
+    if nodes:
+        return job, partial(_run_head, nodes)
+    if job.settings.spans_nodes and not is_one_node_batch_job(job):
         return job if job.settings.ddp else job.replanned(ddp=1), _run_node  # one rank a node, as under torchrun
     return job, None
-
-
-def describe(job: Job) -> Plan:
-    from cpulaunch.cluster.overview import plan_for_sites
-
-    sites, settings, batch = sites_of(job), job.settings, job.situation.batch
-    plan = job.plan
-    if sites:
-        source = f"from {batch.scheduler} job {batch.job_id}" if batch and not settings.hostfile else "over ssh"
-        plan = plan_for_sites(job, sites, source)
-    elif settings.spans_nodes and not job.situation.outer and not _is_one_node_batch_job(job):
-        rendezvous = rendezvous_from(settings, own_name(job.environ))
-        names = (
-            rendezvous.name if rank == rendezvous.node_rank else f"node{rank}" for rank in range(rendezvous.max_nodes)
-        )
-        alike = [Site(Host(name, None), settings.ddp or 1) for name in names]
-        plan = plan_for_sites(job, alike, f"each started by you, meeting at {rendezvous.host}:{rendezvous.port}")
-    return replace(plan, notes=(*plan.notes, *idle_notes(job, sites)))
-
-
-def _is_one_node_batch_job(job: Job) -> bool:
-    """`--nnodes 1:4` in a one-node batch job, with nothing to tell other nodes where to join."""
-    settings = job.settings
-    return bool(job.situation.batch) and settings.node_rank is None and not settings.rdzv_endpoint
 
 
 def _launches_a_node(job: Job, outer: OuterRank) -> bool:
@@ -101,10 +77,10 @@ def _as_node_launcher(job: Job, outer: OuterRank) -> Job:
     )
 
 
-def _run_head(sites: list[Site], job: Job, supervisor: Supervisor) -> int:
+def _run_head(nodes: list[NodeSpec], job: Job, supervisor: Supervisor) -> int:
     from cpulaunch.cluster.head import Head
 
-    return _reported(Head(supervisor, job, sites).run(), supervisor)
+    return _reported(Head(supervisor, job, nodes).run(), supervisor)
 
 
 def _run_node(job: Job, supervisor: Supervisor) -> int:

@@ -7,27 +7,68 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from cpulaunch._hook.rank_checks import EXIT_SOLO
 from cpulaunch.errors import UserError, explained, shown
 from cpulaunch.launch.execute import execute
-from cpulaunch.launch.failure import Failure, oom_kills
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.scripts import Script, Scripts
 from cpulaunch.launch.supervisor import Supervisor
 from cpulaunch.model import LOOPBACK, RankGroup
+from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.root import Root
 from cpulaunch.process import signals, tree
 from cpulaunch.process.child import Command, allow_children
 from cpulaunch.process.output import Stream
 from cpulaunch.process.ports import Reservation
 
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Connection was likely closed")
 # A rank that fails closes its connections first and exits last, so its peers can die before it does.
 _CAUSE_SECONDS = 5.0
 _LINGER_SECONDS = 1.0
 _LINGER_POLL_SECONDS = 0.02
+
+
+def _oom_kills() -> int:
+    return Cgroups(Root()).oom_kills() or 0
+
+
+def how_it_ended(status: int) -> str:
+    by_signal = status - 128 in set(signal.Signals)
+    return f"was killed by {signal.Signals(status - 128).name}" if by_signal else f"exited with status {status}"
+
+
+class Failure(NamedTuple):
+    label: str
+    status: int
+    streams: Sequence[Stream]
+    expected: bool  # it died of a stop signal that we passed on
+    out_of_memory: bool
+
+    @property
+    def last_lines(self) -> list[str]:
+        return next(filter(None, (stream.last_lines() for stream in reversed(self.streams))), [])
+
+    @property
+    def lost_a_peer(self) -> bool:
+        ours = self.status in (1, 128 + signal.SIGABRT)
+        return ours and any(mark in line for line in self.last_lines for mark in _LOST_PEER)
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.label} {how_it_ended(self.status)}"
+        if self.out_of_memory and not self.expected:
+            victim = "" if self.status == 128 + signal.SIGKILL else " after another process was killed"
+            text += f"{victim}: out of memory (OOM kill); ask for more memory, or use a smaller batch or fewer workers"
+        return text + (" after losing a peer" if self.lost_a_peer else "")
+
+    @property
+    def report(self) -> str:
+        lines = self.last_lines
+        return "\n  | ".join([self.summary + ("; its last lines:" if lines else ""), *lines])
 
 
 class Ranks:
@@ -45,7 +86,7 @@ class Ranks:
         """`on_failure` is called as soon as the first is known, and `on_end` with the status."""
         self._supervisor, self._job, self._group = supervisor, job, group
         self._on_failure, self._on_end = on_failure, on_end
-        self._oom_kills = oom_kills()
+        self._oom_kills = _oom_kills()
         self._streams: list[Stream] = []
         self._temporary_files: list[str] = []
         self._failures: list[Failure] = []
@@ -103,7 +144,7 @@ class Ranks:
         status, stop_signals = signals.shell_status(script.code), self.scripts.stop_signals
         if status and not self._aborted and self._first is None:
             expected = bool(stop_signals) and status - 128 in (*stop_signals, signal.SIGKILL)
-            out_of_memory = oom_kills() > self._oom_kills
+            out_of_memory = _oom_kills() > self._oom_kills
             self._failures.append(Failure(script.label, status, script.first.streams, expected, out_of_memory))
             self._supervisor.call_later(_CAUSE_SECONDS * self._failures[-1].lost_a_peer, self._name_the_cause)
         if not self.scripts.running:

@@ -44,7 +44,7 @@ class Scripts:
         self.running.append(Script(command.label, first, on_end, [first]))
         self._group = command.group
         # After all that start now, so that it sees no signal which one of them has missed.
-        self._supervisor.call_later(0, partial(self._supervisor.witness.start, command.group))
+        self._supervisor.call_later(0, partial(self._supervisor.detector.start, command.group))
         return self.running[-1]
 
     def signal(self, number: int) -> None:
@@ -78,7 +78,7 @@ class Scripts:
 
     def _send(self, number: int) -> None:
         # A second CONT does no harm, and a missed one leaves a script stopped.
-        had_it = self._supervisor.witness.has_seen(number) and number != signal.SIGCONT
+        had_it = self._supervisor.detector.has_seen(number) and number != signal.SIGCONT
         snapshot = tree.Snapshot()
         for script in self.running:
             targets = [pid for child in script.processes for pid in tree.signal_targets(child.pid, snapshot)]

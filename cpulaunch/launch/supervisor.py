@@ -3,7 +3,7 @@
 launcher                 relays its signals, and ends as the job ends
 └─ supervisor            ranks, many nodes, --requeue and --watch are parts that share its loop
    ├─ the scripts
-   ├─ signal witness
+   ├─ signal detector
    └─ watcher, rendezvous process, ssh or srun: where the job needs them
 """
 
@@ -28,9 +28,8 @@ from cpulaunch.errors import UserError
 from cpulaunch.launch.execute import execute
 from cpulaunch.launch.job import Job
 from cpulaunch.process import signals, tree
-from cpulaunch.process.child import Command, spawn
+from cpulaunch.process.child import Command, relay_to_child, spawn
 from cpulaunch.process.output import Relay, Stream
-from cpulaunch.process.relay import relay_to_child
 
 SIGNAL_ROUND_SECONDS = 0.2  # a scheduler signals a job's processes one by one
 # Output that a stalled reader has not taken is given up this long after a stop signal.
@@ -102,7 +101,7 @@ class Supervisor:
         self.on_signal: Callable[[int], None] = lambda number: self.signal_job(number)  # a part may step in
         self.signalled_at = -math.inf  # when the launcher last had a stop or a warning
         self.stopping = False
-        self.witness = Witness(self)
+        self.detector = SignalDetector(self)
         self._launcher = launcher
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
@@ -161,7 +160,7 @@ class Supervisor:
         while not condition():
             if time.monotonic() >= deadline:
                 return False
-            next_at = min(deadline, self.output.tend(), *(timer[0] for timer in self._timers[:1]))
+            next_at = min(deadline, self.output.poll(), *(timer[0] for timer in self._timers[:1]))
             wait = 0 if self._posted else min(max(next_at - time.monotonic(), 0), _LONGEST_WAIT_SECONDS)
             for key, _ in self._selector.select(wait):
                 key.data()
@@ -195,7 +194,7 @@ class Supervisor:
             self.stopping |= number in signals.STOP
             if number in signals.STOP_OR_WARNING:
                 self.signalled_at = time.monotonic()
-            self.call_later(SIGNAL_ROUND_SECONDS, self.witness.ask)
+            self.call_later(SIGNAL_ROUND_SECONDS, self.detector.ask)
             self.post(self.on_signal, number)
 
     def _reap(self) -> None:
@@ -222,7 +221,7 @@ def _next_ended_child() -> tuple[int, int, bool] | None:
     return (pid, os.waitstatus_to_exitcode(status), was_shell) if pid else None
 
 
-class Witness:
+class SignalDetector:
     """Tells a signal to the launcher alone from one to the whole job, which the scripts have had already.
 
     The two look alike to the launcher. So an idle process with every signal blocked is placed as the scripts
@@ -241,8 +240,12 @@ class Witness:
             self._group, self._input = group, os.pipe()[0]
             self._renew()
 
+    def pending(self) -> frozenset[int]:
+        """The signals that the whole job has had since the last `ask`."""
+        return tree.signal_mask(self._child.pid, "ShdPnd") if self._child else frozenset()
+
     def ask(self) -> None:
-        if self._child and (pending := tree.signal_mask(self._child.pid, "ShdPnd")):
+        if self._child and (pending := self.pending()):
             for number in pending:
                 self._deduplicator.record(number, self)
             self._supervisor.kill(self._child)  # nothing else clears what is pending
@@ -253,8 +256,8 @@ class Witness:
         return not self._deduplicator.is_new(number, "launcher")
 
     def _renew(self) -> None:
-        run = partial(execute, tree.WITNESS_COMMAND, {"PATH": os.environ.get("PATH", os.defpath)})
-        command = Command("the signal witness", run, (self._input, None, None), self._group, blocks_signals=True)
+        run = partial(execute, tree.DETECTOR_COMMAND, {"PATH": os.environ.get("PATH", os.defpath)})
+        command = Command("the signal detector", run, (self._input, None, None), self._group, blocks_signals=True)
         self._child = None
         with contextlib.suppress(UserError):  # at worst, a script gets a signal twice
             self._child = self._supervisor.start(command, self._ended)

@@ -192,7 +192,7 @@ class Relay:
     def is_quiet_for(self, seconds: float) -> bool:
         return not self._paused and time.monotonic() - self._read_at >= seconds
 
-    def tend(self) -> float:
+    def poll(self) -> float:
         """Resumes paused streams and shows unfinished lines. Returns when it next has something to do."""
         now, next_at = time.monotonic(), math.inf
         for descriptor, stream in self._open.items():

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Iterator
 from cpulaunch.process import signals
 
 LAUNCHER_NAME = "cpulaunch"  # as `ps` shows it; helpers are cpulaunch-SOMETHING
-WITNESS_COMMAND = ("cat", "-", "(signal witness)")
+DETECTOR_COMMAND = ("cat", "-", "(signal detector)")
 
 _LINUX = sys.platform.startswith("linux")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -120,7 +120,7 @@ def job_processes(pid: int) -> list[int]:
 def is_ours(pid: int) -> bool:
     """Whether it is a launcher that supervises, or one of its helpers."""
     program = name(pid)
-    return program.partition("-")[0] == LAUNCHER_NAME or (program == "cat" and tuple(command(pid)) == WITNESS_COMMAND)
+    return program.partition("-")[0] == LAUNCHER_NAME or (program == "cat" and tuple(command(pid)) == DETECTOR_COMMAND)
 
 
 def is_shell(pid: int) -> bool:

@@ -83,7 +83,7 @@ def test_the_same_lines_give_ranks_the_same_under_torchrun(tmp_path):
     with Reservation() as port, Reservation() as other_port:
         lines = [
             ("--nnodes=1 job.py", {}),
-            ("--standalone --nproc-per-node 2 --role w --max-restarts 2 job.py --n=${local_rank}", {}),
+            ("--standalone --nproc-per-node 2 --role w --max-restarts 2 job.py --index=${local_rank}", {}),
             (f"--master-port {port} --rdzv-id mine job.py - MASTER_PORT MASTER_ADDR TORCHELASTIC_RUN_ID", {}),
             (f"--rdzv-endpoint 127.0.0.1:{other_port} job.py - MASTER_PORT MASTER_ADDR", {}),
             ("job.py", {"PET_NPROC_PER_NODE": "3", "PET_ROLE": "r", "PET_MAX_RESTARTS": "1"}),

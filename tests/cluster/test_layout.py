@@ -3,8 +3,8 @@
 import pytest
 
 from cpulaunch.cluster import transports
+from cpulaunch.cluster.job_plan import describe
 from cpulaunch.cluster.layout import rendezvous_from
-from cpulaunch.cluster.start import describe
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.model import BatchJob, Host

@@ -1,4 +1,4 @@
-"""`cpulaunch --ddp` inside jobs of the schedulers that Debian lacks, with stand-ins for their launchers."""
+"""`cpulaunch --ddp` inside jobs of the schedulers that Debian lacks, with mocks for their launchers."""
 
 import json
 import shlex
@@ -19,7 +19,7 @@ JOBS = {
 def job_environment(scheduler, runs, hosts):
     program, variables = JOBS[scheduler]
     setup = json.dumps([SLOTS, {host: hosts.enter(host) for host in SLOTS}])
-    command = [sys.executable, str(Path(__file__).with_name("stand_in.py")), scheduler, setup]
+    command = [sys.executable, str(Path(__file__).with_name("mock_launcher.py")), scheduler, setup]
     (runs.folder / "nodes").write_text("\n".join(SLOTS))
     path = runs.folder / "bin" / program
     path.parent.mkdir()

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cpulaunch.cluster.hostfile import read_hostfile
+from cpulaunch.cluster.layout import read_hostfile
 from cpulaunch.errors import UserError
 from cpulaunch.schedulers.hosts import expand, same_host
 from cpulaunch.settings.option import split_endpoint

@@ -78,12 +78,12 @@ def test_each_signal_arrives_once_however_it_was_sent(launch):
         (os.kill, signal.SIGUSR1),
         (os.kill, signal.SIGHUP),
     ]:
-        witness = child(run, "cat")
+        detector = child(run, "cat")
         send(launcher.pid, number)
         sent.append(number)
         assert run.value(f"seen{len(sent)}") == sent
         if send is not os.kill:
-            wait_until(lambda old=witness: not old.is_running(), "the launcher to deal with the signal")
+            wait_until(lambda old=detector: not old.is_running(), "the launcher to deal with the signal")
     assert "verdict after" in run.succeeds().err
 
 

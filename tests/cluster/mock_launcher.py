@@ -1,4 +1,4 @@
-"""pbsdsh, blaunch and flux as their manuals describe them: `stand_in.py FLAVOUR SETUP ARGS...`.
+"""pbsdsh, blaunch and flux as their manuals describe them: `mock_launcher.py FLAVOUR SETUP ARGS...`.
 
 SETUP is JSON: the job's hosts, a line per slot, and the words that enter each host.
 """

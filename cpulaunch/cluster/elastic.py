@@ -16,13 +16,12 @@ from torch.distributed.elastic.agent.server.api import (
 )
 
 from cpulaunch.cluster import messages
-from cpulaunch.cluster.elastic.round import Failure, Member, RoundState
-from cpulaunch.cluster.elastic.store import StoreConnection, open_server
 from cpulaunch.cluster.link import TICK_SECONDS, Link
 from cpulaunch.cluster.network import is_loopback
+from cpulaunch.cluster.store import Failure, Member, RoundState, StoreConnection, open_server
 from cpulaunch.model import RankGroup
 
-# torch sleeps this long between looks at the workers; `_monitor_workers` does the real waiting.
+# torch sleeps this long between polls of the workers; `_monitor_workers` does the real waiting.
 MONITOR_INTERVAL = 0.001
 # A rank that fails closes its connections first and exits last, so its peers can die before it does.
 CAUSE_SECONDS = 5.0

@@ -1,4 +1,7 @@
-"""The rendezvous process: joins the job, runs torch's agent, and tells the launcher how it ended."""
+"""The rendezvous process: joins the job, runs torch's agent, and tells the launcher how it ended.
+
+It runs under the user's Python, and alone in cpulaunch imports torch.
+"""
 
 from __future__ import annotations
 
@@ -46,8 +49,8 @@ def _live_as_long_as(launcher: Link) -> None:
 
 def _take_part(join: Join, launcher: Link, inbox: queue.SimpleQueue[object]) -> None:
     gc.disable()  # importing torch makes many objects and little garbage, and every node waits for it
-    from cpulaunch.cluster.elastic import store
-    from cpulaunch.cluster.elastic.agent import DelegatingAgent
+    from cpulaunch.cluster import store
+    from cpulaunch.cluster.elastic import DelegatingAgent
 
     gc.freeze()
     gc.enable()
