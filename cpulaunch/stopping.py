@@ -19,10 +19,10 @@ def should_stop() -> bool:
 
     In a process group this is a collective. Call it on every rank at the same step, and all get one answer.
     """
-    gate = getattr(sys.modules.get("_cpulaunch_hook.walltime"), "active_gate", None)
-    if gate is None:
+    handlers = getattr(sys.modules.get("_cpulaunch_hook.walltime"), "active_gate", None)
+    if handlers is None:
         return False
-    stop = bool(gate.stop_requested)
+    stop = bool(handlers.stop_requested)
     torch: Any = sys.modules.get("torch")
     if torch is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return stop

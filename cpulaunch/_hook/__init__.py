@@ -7,22 +7,37 @@ Each variable CPULAUNCH_HOOK_<FEATURE> holds the JSON config for `install` in th
 from __future__ import annotations
 
 import os
+import sys
 
 FEATURE_PREFIX = "CPULAUNCH_HOOK_"
+# Mapped into each process that has both torch and the hook, so that /proc/PID/maps tells who has it.
+MARKER = "/_hook/boot/sitecustomize.py"
 
 
 def activate() -> None:
     import json
     from importlib import import_module
 
-    from .imports import provide_cpulaunch
-    from .safety import claim_main, guarded
+    from .imports import before_first_import, provide_cpulaunch
+    from .safety import claim_training, say
+    from .steps import on_first_model
 
-    def install(variable: str) -> None:
-        feature = import_module("." + variable[len(FEATURE_PREFIX) :].lower(), __name__)
-        feature.install(json.loads(os.environ[variable]))
-
-    claim_main()
     provide_cpulaunch()
+    on_first_model(claim_training)
+    if sys.platform == "linux":
+        before_first_import(["torch"], _map_marker)
     for variable in sorted(name for name in os.environ if name.startswith(FEATURE_PREFIX)):
-        guarded(install)(variable)
+        feature = variable[len(FEATURE_PREFIX) :].lower()
+        try:
+            import_module("." + feature, __name__).install(json.loads(os.environ[variable]))
+        except Exception as error:
+            say(f"cannot use {variable} ({error!r}); the job goes on without {feature}")
+            del os.environ[variable]  # or each of its Pythons would say the same
+
+
+def _map_marker() -> None:
+    import ctypes  # the mmap module would keep a descriptor open
+
+    with open(os.path.dirname(__path__[0]) + MARKER, "rb") as file:
+        no_access, private = 0, 2
+        ctypes.CDLL(None).mmap(None, ctypes.c_size_t(1), no_access, private, file.fileno(), ctypes.c_long(0))

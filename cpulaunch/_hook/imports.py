@@ -25,6 +25,20 @@ def before_import(name: str, callback: Callable[[], None]) -> None:
     _watch()
 
 
+def before_first_import(names: list[str], callback: Callable[[], None]) -> None:
+    """Call `callback()` once, just before the first of these modules is executed; at once if one already was."""
+    pending = [guarded(callback)]
+
+    def call_once() -> None:
+        if pending:
+            pending.pop()()
+
+    for name in names:
+        if name in sys.modules:
+            call_once()
+        before_import(name, call_once)
+
+
 def after_import(name: str, callback: Callable[[Any], object]) -> None:
     """Call `callback(module)` once the module is imported; at once if it already is."""
     if sys.modules.get(name) is not None and name not in _executing:

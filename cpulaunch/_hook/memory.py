@@ -1,4 +1,4 @@
-"""Gives back the freed memory that the allocator keeps, before the job needs it for something else.
+"""Makes the allocator keep freed memory, and gives that back before the job needs it for something else.
 
 The limits are each cgroup's and the machine's own. Near one, the allocator stops keeping memory and is
 trimmed whenever the process has grown. It is also trimmed before a fork, after which kept pages would
@@ -10,9 +10,8 @@ from __future__ import annotations
 import os
 import time
 
-from . import pulse
-from .allocators import Allocator
-from .safety import guarded
+from .imports import before_first_import
+from .safety import guarded, repeat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,10 +22,83 @@ _MACHINE_RESERVE = 0.25
 _RELAX_AFTER_SECONDS = 30.0
 _LARGEST_KEPT = 1 / 8  # of the limit
 _GROWTH = 0.01  # of the limit, between two trims
-_FILL_BYTES_PER_SECOND = 10e9  # decides how soon to look again
+_FILL_BYTES_PER_SECOND = 10e9  # decides how soon to check again
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0
 # What the kernel cannot simply drop, in cgroup v2 and v1.
 _HELD = ("anon", "shmem", "total_rss", "total_shmem")
+
+_MALLOPT = {"trim_threshold": -1, "top_pad": -2, "mmap_threshold": -3, "mmap_max": -4}
+_MAPPINGS, _INT_MAX = 65536, 2**31 - 1
+# glibc's defaults, with thresholds like those that it reaches by itself in a job with large blocks.
+_RETURNING = {"mmap_max": _MAPPINGS, "mmap_threshold": 4 << 20, "trim_threshold": 8 << 20, "top_pad": 128 << 10}
+_TRIMMERS = {"glibc": "malloc_trim", "tcmalloc": "MallocExtension_ReleaseFreeMemory", "mimalloc": "mi_collect"}
+_CLOCK_MONOTONIC, _SIGEV_THREAD = 1, 2
+
+
+class Allocator:
+    """The controls of the allocator that this process has loaded."""
+
+    def __init__(self, name: str, knobs: list[str]) -> None:
+        """`knobs` are the settings that the user has left to us."""
+        import ctypes
+
+        self._name, self._knobs = name, knobs
+        self._library = ctypes.CDLL(None)
+        self._trimmer = getattr(self._library, _TRIMMERS.get(name, "mallctl"), None)
+        self._argument = ctypes.c_size_t(name == "mimalloc")  # its `force`; glibc's `pad`; jemalloc's length
+        self.timer: Any = None
+
+    def trim(self) -> None:
+        """Hands all freed pages back to the kernel."""
+        if self._trimmer is not None:
+            every_arena = (b"arena.4096.purge", None, None, None) if self._name == "jemalloc" else ()
+            self._trimmer(*every_arena, self._argument)
+
+    def keep(self, largest: int) -> None:
+        """Larger blocks get a mapping of their own, which grows without a copy and goes back when freed."""
+        values = {"mmap_max": 0, "trim_threshold": _INT_MAX, "top_pad": 16 << 20}
+        version = (
+            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self._name == "glibc" else []
+        )
+        if [int(part) for part in version[:2]] >= [2, 35]:  # older ones refuse thresholds over 32 MiB
+            values.update(mmap_max=_MAPPINGS, mmap_threshold=min(largest, _INT_MAX))
+        self._set(values)
+        if self._name == "tcmalloc":
+            self._stop_tcmalloc_releasing()
+
+    def _stop_tcmalloc_releasing(self) -> None:
+        import ctypes
+
+        if "decommit" in self._knobs and hasattr(self._library, "MallocExtension_SetNumericProperty"):
+            self._library.MallocExtension_SetNumericProperty(b"tcmalloc.aggressive_memory_decommit", ctypes.c_size_t(0))
+        # The C interface lacks this call. A build that hides the C++ one goes on releasing, slowly.
+        instance = getattr(self._library, "_ZN15MallocExtension8instanceEv", None)
+        set_rate = getattr(self._library, "_ZN22TCMallocImplementation20SetMemoryReleaseRateEd", None)
+        if instance and set_rate and "TCMALLOC_RELEASE_RATE" not in os.environ:
+            instance.restype = ctypes.c_void_p
+            set_rate(ctypes.c_void_p(instance()), ctypes.c_double(0))
+
+    def stop_keeping(self) -> None:
+        self._set(_RETURNING)
+
+    def _set(self, values: dict[str, int]) -> None:
+        for knob in values.keys() & self._knobs:
+            self._library.mallopt(_MALLOPT[knob], values[knob])
+
+    def trim_unless_called_within(self, seconds: float) -> None:
+        """Sets a timer of the C library, whose thread calls the trimmer without needing Python."""
+        import ctypes
+        import struct
+
+        if self._name == "jemalloc" or self._trimmer is None or not hasattr(self._library, "timer_create"):
+            return
+        if self.timer is None:
+            timer, function = ctypes.c_void_p(), ctypes.cast(self._trimmer, ctypes.c_void_p).value
+            sigevent = struct.pack("NiiP64x", self._argument.value, 0, _SIGEV_THREAD, function)
+            if self._library.timer_create(_CLOCK_MONOTONIC, sigevent, ctypes.byref(timer)):
+                return
+            self.timer = timer
+        self._library.timer_settime(self.timer, 0, struct.pack("4l", 0, 0, *divmod(int(seconds * 1e9), 10**9)), None)
 
 
 def _numbers(path: str) -> dict[str, int]:
@@ -85,13 +157,28 @@ class _Guard:
         self.allocator.trim_unless_called_within(4 * seconds)
         return seconds
 
+    def check_or_give_up(self) -> float:
+        try:
+            return self.check()
+        except Exception:
+            self.allocator.stop_keeping()  # unguarded, kept memory could end the job
+            raise
+
     def in_child(self) -> None:
-        self.allocator.forget_timer()
-        pulse.repeat(self.check)
+        self.allocator.timer = None  # a fork has none of its parent's timers
+        repeat(self.check_or_give_up)
 
 
 def install(config: dict[str, Any]) -> None:
-    guard = _Guard(Allocator(config["allocator"], config["tuned"]), config["limits"])
-    guard.keep()
-    os.register_at_fork(before=guarded(guard.allocator.trim), after_in_child=guarded(guard.in_child))
-    pulse.repeat(guard.check)
+    name, knobs, limits = config["allocator"], config["knobs"], config["limits"]
+
+    def start() -> None:
+        guard = _Guard(Allocator(name, knobs), limits)
+        guard.keep()
+        os.register_at_fork(before=guarded(guard.allocator.trim), after_in_child=guarded(guard.in_child))
+        repeat(guard.check_or_give_up)
+
+    if name in ("glibc", "tcmalloc"):  # they keep nothing until told to, so a Python without tensors is left alone
+        before_first_import(["numpy", "torch"], start)
+    else:
+        start()

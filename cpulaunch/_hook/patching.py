@@ -88,12 +88,8 @@ class _Attribute:
                 setattr(function, name, getattr(original, name))
         vars(function).update({} if isinstance(original, type) else getattr(original, "__dict__", {}))
         function.__wrapped__ = original
-        try:
-            pickles = torch_internals.resolve(f"{function.__module__}:{function.__qualname__}") is self.current()
-            pickles = pickles and (self.module + ".").startswith(function.__module__ + ".")
-        except (AttributeError, KeyError):
-            pickles = False
-        if not pickles:  # pickle stores where a function is found, and checks that it is there
+        # pickle stores where a function is defined, and checks that it is there. An alias is not replaced there.
+        if function.__qualname__ != self.path or not (self.module + ".").startswith(f"{function.__module__}."):
             function.__module__, function.__qualname__ = self.module, self.path
         if self.module.partition(".")[0] == "torch":
             torch_internals.hide_from_compilers(function, code, original)

@@ -8,20 +8,42 @@ another number of threads.
 from __future__ import annotations
 
 import os
-import sys
 
-from . import inheritance, pulse
-from .crowding import Crowding
-from .events import on_worker_start
+from .contention import Contention
 from .imports import after_import, before_import
-from .inheritance import BINDING
-from .safety import guarded, is_main
+from .notices import notices
+from .patching import patch
+from .safety import guarded, is_main, repeat
+from .steps import on_first_model, on_worker_start
+from .threads import DECIDING
+from .torch_internals import NEW_PROCESS_GROUP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_BINDING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+# All that creates a process, or a thread outside OpenMP.
+_STARTERS = (
+    *(f"os:{name}" for name in ("system", "posix_spawn", "posix_spawnp", "execv", "execve")),
+    "threading:Thread.start",
+    "subprocess:Popen._execute_child",
+    "multiprocessing.util:spawnv_passfds",
+    NEW_PROCESS_GROUP,
+)
+
+
+def install(config: dict[str, Any]) -> None:
+    placement = _Placement(config)
+    on_worker_start(placement.place_worker)
+    for module in ("numpy", "torch"):
+        before_import(module, placement.decide_binding)
+    after_import("torch", placement.keep_binding_to_torch)
+
+
+def _drop_binding() -> None:
+    for name in _BINDING:
+        os.environ.pop(name, None)
 
 
 class _Placement:
@@ -29,59 +51,79 @@ class _Placement:
         self.cpus, self.loader = set(config["cpus"]), set(config["loader"])
         self.own_cores, self.threads = config["own_cores"], config["threads"]
         self.automatic, self.ours = config["automatic"], config["ours"]
+        self.asked_for = config["pinned"] and not self.automatic
         self.adaptive_spin = config["adaptive_spin"]
 
-    def drop_binding(self) -> None:
-        for name in BINDING:
-            os.environ.pop(name, None)
-
-    def yield_to_script(self) -> None:
-        """Before torch or numpy reads them: a thread count that the script or its wrapper has set wins."""
-        kept = [name for name in _THREADS if name in self.ours and os.environ.get(name) == self.ours[name]]
-        resized = any(name in self.ours and name not in kept for name in _THREADS[:2])
-        for name in kept if resized else ():
-            del os.environ[name], self.ours[name]
-        theirs = any(os.environ.get(name) != self.ours.get(name) for name in BINDING)
-        if self.automatic and (resized or theirs or os.sched_getaffinity(0) != self.cpus):
-            for name in BINDING:
+    def decide_binding(self) -> None:
+        """Before OpenMP reads its variables. Pinning that nobody asked for ends where the script has its own idea."""
+        resized = any(name in self.ours and os.environ.get(name) != self.ours[name] for name in DECIDING)
+        theirs = any(os.environ.get(name) != self.ours.get(name) for name in _BINDING)
+        if not is_main():
+            _drop_binding()
+        elif self.automatic and (resized or theirs or os.sched_getaffinity(0) != self.cpus):
+            for name in _BINDING:
                 if name in self.ours and os.environ.get(name) == self.ours.pop(name):
                     del os.environ[name]
             self.automatic = False
 
-    def watch_torch(self, torch: Any) -> None:
-        bound = any(name in os.environ for name in BINDING)
+    def keep_binding_to_torch(self, torch: Any) -> None:
+        if not is_main():
+            return
+        os.register_at_fork(after_in_child=guarded(_drop_binding))
+        bound = any(name in os.environ for name in _BINDING)
         if bound and not self.automatic:
-            inheritance.protect(torch, self.cpus)
+            self._widen_for_children(torch)
+        elif self.asked_for:
+            text = "the threads are not pinned: a wrapper has loaded torch itself, or removed the OpenMP variables"
+            on_first_model(lambda: notices.tell(text) if is_main() else None)
         pinned = bound and self.automatic
         spare_threads = max(len(self.cpus) - self.threads + 1, 1) if self.adaptive_spin else 0
         if self.threads == 1 or not (pinned or spare_threads):
             return
-        crowding = Crowding(pinned, spare_threads)
-        pulse.repeat(crowding.look)
+        contention = Contention(pinned, spare_threads)
+        repeat(contention.check)
+
+        def unpin_other_counts(inner: Any) -> Any:
+            def set_num_threads(*args: Any, **kwargs: Any) -> None:
+                inner(*args, **kwargs)
+                contention.never_pin = torch.get_num_threads() != self.threads
+
+            return set_num_threads
+
         if pinned:
-            original = torch.set_num_threads
+            patch("placement", "torch:set_num_threads", unpin_other_counts)
 
-            def set_num_threads(count: int, /) -> None:
-                original(count)
-                crowding.never_pin = torch.get_num_threads() != self.threads
+    def _widen_for_children(self, torch: Any) -> None:
+        """Under strict pinning the main thread has one CPU. What it starts gets the whole share instead."""
+        torch.get_num_threads()  # Intel's and LLVM's runtimes read their variables and pin only on first use
+        _drop_binding()  # so that a second runtime, or a child's, does not pin again
+        pinned = os.sched_getaffinity(0)
 
-            set_num_threads.__doc__ = original.__doc__
-            torch.set_num_threads = set_num_threads
+        @guarded
+        def widen() -> set[int] | None:
+            mask = os.sched_getaffinity(0)
+            if mask == self.cpus or (mask != pinned and len(mask) > 1):  # the script has placed itself
+                return None
+            os.sched_setaffinity(0, self.cpus)
+            return mask
+
+        def widened(inner: Any) -> Any:
+            def start(*args: Any, **kwargs: Any) -> Any:
+                mask = widen()
+                try:
+                    return inner(*args, **kwargs)
+                finally:
+                    if mask:
+                        os.sched_setaffinity(0, mask)
+
+            return start
+
+        os.register_at_fork(after_in_child=widen)
+        for target in _STARTERS:
+            patch("placement", target, widened, optional=target.startswith("os:"))
 
     def place_worker(self, worker: int, workers: int) -> None:
         # More workers than spare CPUs would queue there, where under plain python they could use all.
-        crowded = workers > len(self.loader) and not self.own_cores
+        too_many = workers > len(self.loader) and not self.own_cores
         if os.sched_getaffinity(0) == self.cpus:  # otherwise the script has placed itself
-            os.sched_setaffinity(0, self.cpus if crowded else self.loader)
-
-
-def install(config: dict[str, Any]) -> None:
-    placement = _Placement(config)
-    on_worker_start(placement.place_worker)
-    for module in ("numpy", "torch"):
-        before_import(module, placement.yield_to_script)
-    if is_main():
-        after_import("torch", placement.watch_torch)
-        os.register_at_fork(after_in_child=guarded(placement.drop_binding))
-    elif "torch" not in sys.modules:
-        placement.drop_binding()
+            os.sched_setaffinity(0, self.cpus if too_many else self.loader)

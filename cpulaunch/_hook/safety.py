@@ -1,15 +1,21 @@
-"""Keeps our faults out of the script, and tells its main process from those that it starts."""
+"""Keeps our faults and threads out of the script's way, and tells the process that trains from the others."""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import os
+import sys
+import time
 
 TYPE_CHECKING = False  # importing typing would cost every Python of the job 5 ms
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-MAIN_PID = "CPULAUNCH_MAIN_PID"
+MAIN_PID = "CPULAUNCH_MAIN_PID"  # the process that has built a model; all that it starts are its helpers
+_START_SECONDS = 10
+_first_pid = os.getpid()
 
 
 def say(text: str) -> None:
@@ -38,11 +44,49 @@ def guarded(function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
     return call
 
 
-def claim_main() -> None:
-    if not os.environ.get(MAIN_PID):
-        os.environ[MAIN_PID] = str(os.getpid())
+def repeat(task: Callable[[], float | None]) -> None:
+    """Runs `task` in a thread that the script cannot see. It returns the seconds until its next turn, or None."""
+    safe = guarded(task)
+    starting = _thread.allocate_lock()
+    starting.acquire()
+
+    def loop() -> None:
+        starting.release()
+        while (seconds := safe()) is not None:
+            time.sleep(seconds)
+
+    # Signals must interrupt the main thread, so this one blocks all. `signal` would import enum.
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    try:
+        _thread.start_new_thread(loop, ())
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    # Before Python 3.11.6, a thread that first runs while a short script shuts down crashes the process.
+    starting.acquire(timeout=_START_SECONDS)
+
+
+def claim_training() -> None:
+    """The first process to build a model is the one that trains, however many wrappers have started it."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not (multiprocessing and multiprocessing.current_process().daemon):  # a pool's or a loader's worker
+        os.environ.setdefault(MAIN_PID, str(os.getpid()))
+
+
+def is_training() -> bool:
+    return os.environ.get(MAIN_PID) == str(os.getpid())
 
 
 def is_main() -> bool:
-    """Whether this is a rank's first Python, also behind a wrapper, and not a worker or subprocess of it."""
-    return os.environ.get(MAIN_PID) == str(os.getpid())
+    """Whether this Python trains, or still may: it is no worker, and no process that trains has started it."""
+    return not _spawned and os.getpid() == _first_pid and (MAIN_PID not in os.environ or is_training())
+
+
+def _command_line() -> str:
+    try:
+        with open("/proc/self/cmdline", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return "\0".join(getattr(sys, "orig_argv", ()))
+
+
+_spawned = any(sign in _command_line() for sign in ("\0from multiprocessing.", "loky.backend."))

@@ -130,12 +130,32 @@ def _announced_worker(inner: Any) -> Any:
     return worker_loop
 
 
+def _announced_model(inner: Any) -> Any:
+    def register_parameter(*args: Any, **kwargs: Any) -> Any:
+        for callback in _models.callbacks:
+            callback()
+        return inner(*args, **kwargs)
+
+    return register_parameter
+
+
+_models = _Event(lambda: [patch("steps", "torch.nn.modules.module:Module.register_parameter", _announced_model)])
 _steps = _Event(lambda: after_import("torch", _listen_to_optimizers))
 _batches = _Event(lambda: [patch("steps", internals.NEXT_BATCH, _timed_next)])
 _backwards = _Event(
     lambda: [patch("steps", f"torch.autograd:{name}", _counted_backward) for name in ("backward", "grad")]
 )
 _workers = _Event(lambda: [patch("steps", internals.WORKER_LOOP, _announced_worker)])
+
+
+def on_first_model(callback: Callable[[], None]) -> None:
+    """`callback()` once, as the first module with weights is built."""
+
+    def once() -> None:
+        unsubscribe()
+        callback()
+
+    unsubscribe = _models.subscribe(once)
 
 
 def on_step(callback: Callable[[Any], None]) -> Undo:

@@ -10,7 +10,9 @@ import typer
 
 from cpulaunch import cpulist
 from cpulaunch.cli.run import needs_cluster
+from cpulaunch.console import say
 from cpulaunch.errors import UserError
+from cpulaunch.launch.hooks import losses
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Plan, RankPlan
 
@@ -29,6 +31,9 @@ def plan(
     job: Job = ctx.obj.job(ctx.obj.target, sysroot)
     if shell:
         print(shell_command(job))
+        if not job.settings.quiet:
+            lost = losses(job.plan.ranks[0].hooks)
+            say(f"this command has no hook, so it runs without {lost}; `cpulaunch env` keeps the hook")
         return
     whole = job.plan
     if needs_cluster(job):

@@ -55,7 +55,8 @@ def _launch_checks(job: Job) -> tuple[list[Check], list[Check]]:
         fix = "see the whole error with `cpulaunch python -c 'import torch'`"
         return [], [Check("placement", FAIL, f"the launch failed: {failure}", fix)]
     placed = [placement.placement(rank.rank, rank.share, saw) for rank, saw in zip(job.plan.ranks, seen)]
-    return [checks.torch_build(seen[0], job.situation, job.plan.notes), checks.openmp(seen[0], job)], placed
+    build = checks.torch_build(seen[0], job.situation, job.plan.notes)
+    return [build, checks.openmp(seen[0], job), checks.hook(seen[0]["hook"], job)], placed
 
 
 def exit_status(results: list[Check], strict: bool) -> int:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from cpulaunch import cpulist
 from cpulaunch.formatting import counted, percent, size
+from cpulaunch.launch.hooks import has_pth_file, losses
 from cpulaunch.launch.job import Job
 from cpulaunch.libraries import install_hint, openmp_family
 from cpulaunch.model import Machine, Note, Runtime, Situation
@@ -77,6 +78,16 @@ def openmp(seen: Mapping[str, Any], job: Job) -> Check:
     if others := _bundled_runtimes(job.situation.runtime):
         return Check("openmp", INFO, f"{text}; {', '.join(others)} would load another", "check a real run with --watch")
     return Check("openmp", OK, text)
+
+
+def hook(arrived: bool, job: Job) -> Check:
+    if not arrived:
+        text = f"the hook does not reach {job.python}, so jobs run without {losses(job.plan.ranks[0].hooks)} or --fast"
+        return Check("hook", WARN, text, "use a Python that is not started with -I, -E or -S, and keeps PYTHONPATH")
+    if has_pth_file(job.situation.runtime):
+        return Check("hook", OK, "loads, also where a job replaces PYTHONPATH; python -I, -E and -S go without it")
+    text = "loads, but not under python -I, or where a job both replaces PYTHONPATH and activates an environment"
+    return Check("hook", INFO, text, f"install cpulaunch for {job.python}")
 
 
 def _bundled_runtimes(runtime: Runtime) -> list[str]:

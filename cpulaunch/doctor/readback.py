@@ -64,7 +64,8 @@ def observe() -> dict[str, Any]:
         },
         "threads": torch.get_num_threads(),
         "masks": thread_masks(),
-        "unpinned": "_cpulaunch_hook.crowding" in sys.modules and queued_seconds() > 0.03,
+        "unpinned": "_cpulaunch_hook.contention" in sys.modules and queued_seconds() > 0.03,
+        "hook": "_cpulaunch_hook" in sys.modules,
         "libraries": libraries(),
     }
     try:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from cpulaunch.console import say
 from cpulaunch.errors import CANNOT_EXECUTE, UserError
+from cpulaunch.launch.hooks import report_where_lost
 from cpulaunch.model import MemoryPlan, Note, RankPlan
 
 _NOT_FOUND = 127
@@ -24,6 +25,8 @@ def execute(argv: Sequence[str], env: Mapping[str, str], rank: RankPlan | None =
         argv, notes = _bind(rank)
         for note in () if quiet else notes:
             say(note.text)
+        if not quiet:
+            report_where_lost(rank.command, env)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     try:

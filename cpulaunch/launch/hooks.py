@@ -1,14 +1,39 @@
-"""The variables that load cpulaunch._hook into the script's Python."""
+"""Delivers cpulaunch._hook to the script's Python, and says where it does not arrive.
+
+Python imports the hook's `sitecustomize` from PYTHONPATH. Where a job replaces that variable, cpulaunch.pth
+still finds it in the environment that we are installed in, and a shim on PATH in any other.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
-from cpulaunch._hook import FEATURE_PREFIX
+from cpulaunch._hook import FEATURE_PREFIX, MARKER
+from cpulaunch.console import say
+from cpulaunch.model import Runtime
+from cpulaunch.process.commands import which
 
-BOOT_DIR = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_hook", "boot")
+HOOK_DIR = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_hook")
+BOOT_DIR, SHIM_DIR = os.path.join(HOOK_DIR, "boot"), os.path.join(HOOK_DIR, "bin")
+BOOT_VARIABLE = "CPULAUNCH_BOOT"  # cpulaunch.pth reads it
+
+_PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
+_SCRIPT_BYTES = 1 << 20
+_LOSSES = {
+    "accelerate": "accelerations",
+    "split": "--split",
+    "loader": "loader overrides",
+    "walltime": "a safe stop at the walltime",
+    "telemetry": "step counts",
+    "rank_checks": "rank checks",
+    "memory": "memory tuning",
+    "placement": "worker placement",
+}
 
 
 def hook_variable(feature: str, config: object) -> dict[str, str]:
@@ -17,9 +42,113 @@ def hook_variable(feature: str, config: object) -> dict[str, str]:
 
 def hook_variables(features: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environ` so that any Python installs these features."""
-    theirs = environ.get("PYTHONPATH")
-    paths = [path for path in theirs.split(os.pathsep) if path != BOOT_DIR] if theirs else []
-    variables = {"PYTHONPATH": os.pathsep.join([BOOT_DIR, *paths])}
+    variables = {"PYTHONPATH": _prepended(BOOT_DIR, environ.get("PYTHONPATH")), BOOT_VARIABLE: BOOT_DIR}
     for feature, config in features.items():
         variables.update(hook_variable(feature, config))
     return variables
+
+
+def _prepended(folder: str, paths: str | None) -> str:
+    return os.pathsep.join([folder, *(path for path in paths.split(os.pathsep) if path != folder)]) if paths else folder
+
+
+def has_pth_file(runtime: Runtime) -> bool:
+    return any(os.path.exists(os.path.join(folder, "cpulaunch.pth")) for folder in runtime.site_dirs)
+
+
+def route_variables(
+    command: Sequence[str], python: str, runtime: Runtime, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What else a wrapper needs to pass the hook on. The shim changes `which python`, so it is there only if needed."""
+    if _is_python(command) or os.name == "nt":
+        return {}
+    on_path = [which(name, environ) for name in ("python", "python3")]
+    served = has_pth_file(runtime) and all(os.path.dirname(path or "") == os.path.dirname(python) for path in on_path)
+    if served or not all(on_path) or not _mentions("PYTHONPATH", command):
+        return {}
+    return {"PATH": _prepended(SHIM_DIR, environ.get("PATH"))}
+
+
+def _is_python(command: Sequence[str]) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(command[0])))
+
+
+def _mentions(word: str, command: Sequence[str]) -> bool:
+    """In the command itself, or in a script that it begins with."""
+    for path in filter(os.path.isfile, command[:3]):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if (text := file.read(_SCRIPT_BYTES)).count(b"\0") == 0 and word.encode() in text:
+                return True
+    return any(word in part for part in command)
+
+
+def losses(features: Iterable[str]) -> str:
+    """What a job goes without, where these features of the hook are not loaded."""
+    present = set(features)
+    return ", ".join(text for feature, text in _LOSSES.items() if feature in present) or "its adjustments"
+
+
+def _isolating_flag(command: Sequence[str]) -> str | None:
+    words = iter(command[1:])
+    for word in words:
+        if not (flags := re.fullmatch(r"-([^-cmWX]*)(.?)(.*)", word)) or word in ("-", "--"):
+            break
+        if found := re.search("[IES]", flags[1]):
+            return "-" + found[0]
+        if flags[2] in ("c", "m"):
+            break
+        if word == "--check-hash-based-pycs" or (flags[2] in ("W", "X") and not flags[3]):
+            next(words, None)
+    return None
+
+
+def report_where_lost(command: Sequence[str], environ: Mapping[str, str]) -> None:
+    """One line if the job's Python runs without the hook. Behind a wrapper, only the running job can show that."""
+    lost = losses(name[len(FEATURE_PREFIX) :].lower() for name in environ if name.startswith(FEATURE_PREFIX))
+    if _is_python(command):
+        if flag := _isolating_flag(command):
+            say(f"python {flag} does not load the hook, so the job runs without {lost}; drop {flag}")
+    elif sys.platform == "linux" and (job := os.getpid()) != 1:  # process 1 would inherit the helper as its child
+        with contextlib.suppress(OSError):
+            if child := os.fork():
+                os.waitpid(child, 0)
+                return
+            try:
+                if not os.fork():
+                    _follow(job, lost)
+            finally:
+                os._exit(0)
+
+
+def _follow(job: int, lost: str) -> None:
+    """In a detached helper that ends with the job: looks for a process that has loaded torch without the hook."""
+    import select
+    import time
+
+    from cpulaunch.process import tree
+
+    os.setsid()
+    tree.rename("cpulaunch-check")
+    os.chdir("/")
+    os.closerange(0, 2)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    ended: list[int] = []
+    with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3
+        ended = [os.pidfd_open(job)]
+    hooked: set[int] = set()
+    started = due = time.monotonic()
+    while tree.parent(job) is not None and not select.select(ended, [], [], 0.25)[0]:
+        if (now := time.monotonic()) < due:
+            continue
+        due = now + min((now - started) / 100, 10)
+        for pid in () if job in hooked else (job, *tree.descendants(job, sparing=hooked)):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as file:
+                maps = file.read()
+                if MARKER in maps:
+                    hooked.add(pid)
+                elif "/libtorch_python" in maps:
+                    say(
+                        f"the hook has not reached process {pid}, which runs without {lost}; keep PYTHONPATH "
+                        "(PYTHONPATH=$PYTHONPATH:.), avoid python -I and env -i, or start that python with cpulaunch"
+                    )
+                    return

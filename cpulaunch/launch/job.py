@@ -9,7 +9,7 @@ from typing import Any
 
 from cpulaunch._hook.safety import MAIN_PID
 from cpulaunch.launch import exports
-from cpulaunch.launch.hooks import hook_variable, hook_variables
+from cpulaunch.launch.hooks import hook_variable, hook_variables, route_variables
 from cpulaunch.launch.target import choose_python, command_for
 from cpulaunch.libraries import LIBRARIES
 from cpulaunch.model import Note, Plan, RankPlan, Runtime, Situation, Target
@@ -56,7 +56,9 @@ class Job:
         if MAIN_PID in self.environ:  # started from within another job's script
             changes[MAIN_PID] = None
         changes.update(rank.env)
-        changes.update(hook_variables(rank.hooks, {**self.environ, **rank.env}))
+        planned = {**self.environ, **rank.env}
+        changes.update(hook_variables(rank.hooks, planned))
+        changes.update(route_variables(rank.command, self.python, self.situation.runtime, planned))
         changes.update({**self.extra_env, **(overrides or {})})
         return {**changes, exports.MARK: exports.mark(self.environ, changes)}
 

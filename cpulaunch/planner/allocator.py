@@ -2,7 +2,8 @@
 
 A training step frees and allocates the same tensors again. Left alone, an allocator hands them back to
 the kernel, and the next step pays a page fault for every 4 KiB. Each preset keeps freed memory mapped, on
-huge pages where it can; the hook's memory guard gives it back when memory gets tight.
+huge pages where it can; the hook's memory guard gives it back when memory gets tight. glibc and
+tcmalloc keep nothing until that guard tells them to, so they are safe where the hook does not arrive.
 """
 
 from __future__ import annotations
@@ -14,16 +15,10 @@ from cpulaunch.model import Note, Situation
 from cpulaunch.planner.variables import preloaded_allocator, users_value
 from cpulaunch.settings import Settings
 
-_GLIBC = {
-    "mmap_max": 0,
-    "trim_threshold": 1 << 34,
-    "top_pad": 16 << 20,
-    # Aligned allocation leaves small chips beside each tensor. Cached, they keep freed tensors
-    # from merging, and the heap grows by half.
-    "tcache_count": 0,
-    "mxfast": 0,
-}
-# Older names of the same knobs. glibc before 2.26 knows only these.
+# Aligned allocation leaves small chips beside each tensor. Cached, they keep freed tensors
+# from merging, and the heap grows by half.
+_GLIBC = {"tcache_count": 0, "mxfast": 0}
+# The thresholds, and the older variable for each.
 _GLIBC_VARIABLES = {
     "mmap_max": "MALLOC_MMAP_MAX_",
     "trim_threshold": "MALLOC_TRIM_THRESHOLD_",
@@ -32,7 +27,7 @@ _GLIBC_VARIABLES = {
 }
 _JEMALLOC = {"oversize_threshold": "0", "dirty_decay_ms": "30000", "muzzy_decay_ms": "0"}
 _JEMALLOC_HUGE = {"thp": "always", "metadata_thp": "auto"}
-_TCMALLOC = {"TCMALLOC_RELEASE_RATE": "0", "TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD": str(1 << 40)}
+_TCMALLOC = {"TCMALLOC_AGGRESSIVE_DECOMMIT": "true", "TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD": str(1 << 40)}
 _MIMALLOC = {"MIMALLOC_PURGE_DELAY": "30000", "MIMALLOC_DECOMMIT_DELAY": "30000"}
 _MIMALLOC_HUGE = {"MIMALLOC_LARGE_OS_PAGES": "1"}
 
@@ -42,7 +37,7 @@ class Allocator(NamedTuple):
     env: dict[str, str]
     preload: str | None
     reason: str
-    all_ours: bool = False  # glibc, with none of the user's own thresholds
+    knobs: tuple[str, ...] = ()  # the settings that the user has left to the hook
 
 
 def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) -> Allocator:
@@ -64,9 +59,7 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         if runtime.glibc is None:
             notes.append(Note("no-glibc", "the C library is not glibc, so its allocator stays as it is"))
             return Allocator("system", {}, None, "unchanged: not glibc")
-        env = _glibc(situation, runtime.glibc, huge, notes)
-        reason = "tuned to keep freed tensors mapped, which saves page faults"
-        return Allocator("glibc", env, None, reason, not any(_is_theirs(situation, knob) for knob in _GLIBC_VARIABLES))
+        return _glibc(situation, runtime.glibc, huge, notes)
     if wanted != theirs and wanted not in runtime.libraries:
         raise missing_library("--allocator", wanted, runtime)
     if wanted == "jemalloc":
@@ -75,7 +68,8 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
     else:
         preset = _TCMALLOC if wanted == "tcmalloc" else {**_MIMALLOC, **(_MIMALLOC_HUGE if huge else {})}
         env = {name: value for name, value in preset.items() if name not in situation.environ}
-    return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked")
+    knobs = ("decommit",) if "TCMALLOC_AGGRESSIVE_DECOMMIT" in env else ()
+    return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked", knobs)
 
 
 def _is_theirs(situation: Situation, knob: str) -> bool:
@@ -83,24 +77,21 @@ def _is_theirs(situation: Situation, knob: str) -> bool:
     return in_tunables or users_value(situation, _GLIBC_VARIABLES.get(knob, "")) is not None
 
 
-def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: list[Note]) -> dict[str, str]:
+def _glibc(situation: Situation, version: tuple[int, ...], huge: bool, notes: list[Note]) -> Allocator:
     theirs = users_value(situation, "GLIBC_TUNABLES") or ""
     knobs = dict(_GLIBC)
     if huge and version >= (2, 35):
         knobs["hugetlb"] = 1
     elif huge and situation.runtime.huge_pages == "madvise":
         notes.append(Note("old-glibc", "glibc before 2.35 cannot ask for huge pages; --allocator jemalloc can"))
-    set_by_user = {knob for knob in (*knobs, "mmap_threshold") if _is_theirs(situation, knob)}
+    set_by_user = {knob for knob in (*knobs, *_GLIBC_VARIABLES) if _is_theirs(situation, knob)}
     if set_by_user:
         notes.append(Note("conflict", f"your own malloc settings win over ours: {', '.join(sorted(set_by_user))}"))
     if "mmap_threshold" in set_by_user:
         set_by_user.add("mmap_max")  # which would make their threshold meaningless
-    knobs = {knob: value for knob, value in knobs.items() if knob not in set_by_user}
-    if version < (2, 26):
-        return {
-            _GLIBC_VARIABLES[knob]: str(min(value, 2**31 - 1))
-            for knob, value in knobs.items()
-            if knob in _GLIBC_VARIABLES
-        }
-    ours = [f"glibc.malloc.{knob}={value}" for knob, value in knobs.items()]
-    return {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, theirs]))}
+    if "mmap_max" in set_by_user:
+        set_by_user.add("mmap_threshold")
+    ours = [f"glibc.malloc.{knob}={value}" for knob, value in knobs.items() if knob not in set_by_user]
+    env = {"GLIBC_TUNABLES": ":".join(filter(None, [*ours, theirs]))} if version >= (2, 26) else {}
+    reason = "tuned to keep freed tensors mapped, which saves page faults"
+    return Allocator("glibc", env, None, reason, tuple(knob for knob in _GLIBC_VARIABLES if knob not in set_by_user))

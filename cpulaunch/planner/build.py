@@ -53,6 +53,16 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
             env["MKL_DYNAMIC"] = users_value(situation, "MKL_DYNAMIC") or "false"
         hooks, feature_notes = plan_features(settings, situation, share)
         said += feature_notes
+        ours = {
+            name: value for name, value in {**threads, **binding.env}.items() if value != users_value(situation, name)
+        }
+        hooks["threads"] = {
+            "ours": {name: ours[name] for name in threads if name in ours},
+            "defaults": settings.threads is None,
+            "rank": mode in ("ddp", "outer"),
+            "force": settings.force_threads,
+            "quiet": settings.quiet,
+        }
         if situation.machine.system == "linux":
             hooks["placement"] = {
                 "cpus": share.cpus,
@@ -61,17 +71,14 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 "threads": share.threads,
                 "automatic": binding.automatic,
                 "adaptive_spin": spin_adapts(situation, settings.spin, openmp.family),
-                "ours": {
-                    name: value
-                    for name, value in {**threads, **binding.env}.items()
-                    if value != users_value(situation, name)
-                },
+                "pinned": share.pinned,
+                "ours": ours,
             }
             if mode in ("ddp", "outer"):
                 hooks["gloo"] = {"single_thread": share.threads == 1}
             if allocator.name != "system":
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
-                hooks["memory"] = {"allocator": allocator.name, "tuned": allocator.all_ours, "limits": limits}
+                hooks["memory"] = {"allocator": allocator.name, "knobs": allocator.knobs, "limits": limits}
         if shards:
             reasons.setdefault("shards", shards_reason)
             hooks["split"] = {

@@ -24,8 +24,6 @@ def plan_features(settings: Settings, situation: Situation, share: Share) -> tup
         features["accelerate"] = {"use": accelerations, "quiet": settings.quiet}
     if settings.workers is not None or settings.prefetch or settings.persistent_workers:
         features["loader"] = _loader(settings, share, notes)
-    if settings.force_threads:
-        features["force_threads"] = {}
     return features, notes
 
 

@@ -186,6 +186,6 @@ def plan_spin(situation: Situation, spin: int | str, family: str, notes: list[No
 
 
 def spin_adapts(situation: Situation, spin: int | str, family: str) -> bool:
-    """Whether the hook may stop the spinning on crowded CPUs. The other runtimes yield by themselves."""
+    """Whether the hook may stop the spinning while others want the CPUs. The other runtimes yield by themselves."""
     chosen = spin != "auto" or any(users_value(situation, name) for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"))
     return family == "gnu" and not chosen

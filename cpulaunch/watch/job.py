@@ -123,4 +123,4 @@ def _quota(pid: int | str) -> tuple[float | None, str | None]:
 def _allocator(environ: dict[str, str]) -> str:
     if preloaded := re.search(r"lib(\w+malloc)", environ.get("LD_PRELOAD", "")):
         return preloaded[1]
-    return "glibc" if "glibc.malloc.mmap_max=0" in environ.get("GLIBC_TUNABLES", "") else "system"
+    return "glibc" if "glibc.malloc.mxfast=0" in environ.get("GLIBC_TUNABLES", "") else "system"

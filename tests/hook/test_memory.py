@@ -14,6 +14,7 @@ LIMIT = 1000 << 20
 
 # Frees 550 MB in blocks that small survivors keep apart, then needs 750 MB in one piece.
 FRAGMENTING = """
+    import numpy
     blocks, survivors = [], []
     for _ in range(14):
         blocks.append(bytearray(b"x") * (40 << 20))
@@ -55,6 +56,7 @@ def test_a_job_that_fits_under_plain_python_fits(limited, launch, allocator):
 
 def test_a_large_buffer_grows_without_a_second_copy(limited, launch):
     script = """
+        import numpy
         buffer, neighbour = bytearray(b"x") * (550 << 20), bytearray(30 << 20)
         buffer += bytes(80 << 20)
     """
@@ -67,7 +69,27 @@ def test_ulimits_count_too(launch):
 
 
 def test_without_the_guard_that_job_would_be_killed(limited, launch):
-    assert launch(sys.executable, "-E", "job.py", script=FRAGMENTING, prefix=limited).status == 137
+    unguarded = "    import _cpulaunch_hook.memory as memory; memory.repeat = lambda task: None"
+    assert launch("--allocator", "glibc", "job.py", script=unguarded + FRAGMENTING, prefix=limited).status == 137
+
+
+@pytest.mark.parametrize("allocator", ["glibc", "tcmalloc"])
+def test_without_the_hook_nothing_is_kept(limited, launch, allocator):
+    launch("--allocator", allocator, sys.executable, "-E", "job.py", script=FRAGMENTING, prefix=limited).succeeds()
+
+
+@pytest.mark.parametrize("allocator", ["glibc", "tcmalloc"])
+def test_freed_blocks_are_used_again_without_page_faults(launch, allocator):
+    script = """
+        import numpy, resource
+        def faults(): return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(30):
+            before = faults()
+            bytearray(b"x") * (64 << 20)
+            print(faults() - before)
+    """
+    counts = list(map(int, launch("--allocator", allocator, "--no-huge-pages", "job.py", script=script).out.split()))
+    assert sum(counts[2:]) < counts[0] / 2
 
 
 def test_an_oom_kill_of_a_rank_is_named(limited, launch):

@@ -1,6 +1,7 @@
 """The patch registry, and the private names of torch that the hook relies on."""
 
 import importlib
+import json
 import pickle
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import types
 import pytest
 
 from cpulaunch._hook import patching, torch_internals
+from tests.running import CPUS, needs_two_cpus
 
 LIBRARY = """
 from math import sqrt
@@ -19,6 +21,7 @@ class Base:
     def method(self): return []
     @staticmethod
     def static(x): return [x]
+    alias = method
 class Child(Base): pass
 """
 
@@ -61,6 +64,13 @@ def test_methods_keep_their_kind(library):
     assert (library.Child().method(), library.Base().method(), library.Child().static(1)) == (["ours"], [], ["ours", 1])
     undo()
     assert "method" not in vars(library.Child)
+
+
+def test_aliases_and_inherited_methods_pickle(library):
+    for name in ("Base.alias", "Child.method"):
+        patching.patch("steps", f"library:{name}", adding("ours"))
+    for patched in (library.Base.alias, library.Child.method):
+        assert pickle.loads(pickle.dumps(patched)) is patched
 
 
 def test_a_builtin_stays_one(library):
@@ -134,3 +144,84 @@ def test_patches_survive_torchscript_and_torch_compile(tmp_path):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", tmp_path / "job.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@needs_two_cpus
+def test_what_a_default_launch_patches(launch):
+    script = """
+        import _thread, subprocess, threading
+        from _cpulaunch_hook.patching import applied
+        seen = [sorted(applied()), _thread._count()]
+        import torch
+        seen.append(sorted(applied()))
+        torch.nn.Linear(1, 1)
+        report("seen", [*seen, sorted(applied())])
+    """
+    run = launch("--cpus", f"{CPUS[0]},{CPUS[1]}", "--smt", "job.py", script=script)
+    without_torch, threads, with_torch, with_a_model = run.value("seen")
+    assert without_torch == ["os:_Environ.__contains__", "os:_Environ.get", "os:_Environ.setdefault"]
+    assert threads == 0
+    assert with_a_model == [*without_torch, "torch.utils.data._utils.worker:_worker_loop", "torch:set_num_threads"]
+    assert with_torch == sorted([*with_a_model, "torch.nn.modules.module:Module.register_parameter"])
+
+
+IDENTITY = """
+    import inspect, multiprocessing.util, pickle, subprocess, threading, torch
+    from _cpulaunch_hook import patching, torch_internals
+
+    def traits(function):
+        try:
+            signature = str(inspect.signature(function))
+        except ValueError:
+            signature = None
+        return function.__name__, function.__doc__, signature
+
+    def pickles(function):
+        try:
+            return pickle.loads(pickle.dumps(function)) == function
+        except pickle.PicklingError:
+            return False
+
+    checked = {}
+    def check():
+        for target in (target for target in patching.applied() if "@" not in target):
+            attribute = patching._attributes[target]
+            ours = torch_internals.resolve(target)
+            original = attribute.original
+            if isinstance(original, (staticmethod, classmethod)):
+                original = original.__get__(None, attribute.owner)
+            operator = torch.jit._builtins._find_builtin
+            holds = {
+                "patched": ours is not original,
+                "traits": traits(ours) == traits(original),
+                "pickle": pickles(ours),
+                "TorchScript": operator(original) in (None, operator(ours)),
+            }
+            checked[target] = [name for name in holds if not holds[name]]
+
+    check()
+    nn = torch.nn
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GELU(), nn.Dropout(), nn.Flatten(), nn.Softmax(1))
+    net(torch.ones(2, 3, 8, 8)).sum().backward()
+    check()
+    torch.testing.assert_close(torch.jit.script(net.eval())(torch.ones(1, 3, 8, 8)), net(torch.ones(1, 3, 8, 8)))
+    report("checked", checked)
+"""
+
+
+@needs_two_cpus
+def test_every_patched_name_is_to_the_script_the_original(launch):
+    walltime = json.dumps({"warning": 10, "stop_signals": [10], "time_to_save": 1})
+    flags = f"--cpus {CPUS[0]},{CPUS[1]} --smt --affinity compact --ddp 1 --fast --watch --force-threads --workers 1"
+    run = launch(*flags.split(), "job.py", script=IDENTITY, env={"CPULAUNCH_HOOK_WALLTIME": walltime})
+    wanted = {
+        "torch:set_num_threads",
+        "os:system",
+        "signal:signal",
+        "torch.serialization:save",
+        "threading:Thread.start",
+    }
+    checked = run.value("checked")
+    assert wanted < set(checked)
+    assert {target: lost for target, lost in checked.items() if lost} == {}
+    assert "switched off" not in run.err

@@ -26,7 +26,7 @@ EVERYTHING = """
         before = set(os.listdir("/proc/self/task"))
         torch.ones(1 << 20).exp()
         created = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
-        while len(mask(created[-1])) > 1:  # on a busy machine, pinning returns after some calm
+        while len(mask(created[-1])) > 1:  # on a busy machine, pinning returns once the CPUs are free
             time.sleep(0.5)
         seen["main"], seen["compute"] = mask(), [mask(thread) for thread in created][-1]
         thread = threading.Thread(target=lambda: seen.update(thread=mask()))
@@ -100,7 +100,7 @@ def test_pinning_yields_to_other_thread_counts(launch, before, after):
     assert launch(*ON_TWO, "job.py", script=script).status == 0
 
 
-def test_crowded_threads_are_unpinned_and_stop_spinning(launch):
+def test_contended_threads_are_unpinned_and_stop_spinning(launch):
     script = """
         import torch
         def threads(): return [int(thread) for thread in os.listdir("/proc/self/task")]
@@ -118,6 +118,18 @@ def test_crowded_threads_are_unpinned_and_stop_spinning(launch):
     for _ in range(3):
         launch(*ON_TWO, "sh", "-c", "while :; do :; done")
     assert launch(*ON_TWO, "job.py", script=script).status == 0
+
+
+WRAPPER = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'job.py']))"
+
+
+@pytest.mark.parametrize("wrapper_loads_torch", [False, True])
+def test_behind_a_python_wrapper_the_training_is_pinned_or_says_that_it_is_not(launch, wrapper_loads_torch):
+    script = "import torch; torch.nn.Linear(1, 1); print(mask())"
+    wrapper = "import torch; " * wrapper_loads_torch + WRAPPER
+    run = launch(*ON_TWO, "--affinity", "compact", sys.executable, "-c", wrapper, script=script).succeeds()
+    assert run.out == f"{TWO if wrapper_loads_torch else TWO[:1]}\n"
+    assert ("not pinned: a wrapper" in run.err) == wrapper_loads_torch
 
 
 def test_torch_takes_more_threads_than_cores_when_asked(launch):

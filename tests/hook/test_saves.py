@@ -182,6 +182,32 @@ def test_a_handler_that_signals_itself_to_die_does_die(start, tmp_path):
     assert process.wait(PATIENCE) == 128 + signal.SIGTERM
 
 
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "import subprocess, sys; sys.exit(subprocess.call(f'{sys.executable} inner.py; exit $?', shell=True))",
+        "import multiprocessing as mp; p = mp.get_context('fork').Process(target=__import__, args=['inner'])\n"
+        "p.start(); p.join(); raise SystemExit(p.exitcode)",
+    ],
+)
+def test_a_python_wrapper_passes_the_warning_on_and_outlasts_the_save(start, tmp_path, wrapper):
+    inner = """
+        import signal, sys, time, torch
+        def save(*_):
+            time.sleep(3)  # longer than an idle script is given
+            sys.exit(7)
+        torch.nn.Linear(1, 1)
+        signal.signal(signal.SIGUSR1, save)
+        open("training", "w").close()
+        time.sleep(600)
+    """
+    write(tmp_path / "inner.py", inner)
+    process = start(wrapper)
+    wait_for((tmp_path / "training").exists)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(PATIENCE) == 7
+
+
 def replace_with(text, path):
     def put(draft):
         with open(draft, "w") as file:

@@ -90,10 +90,10 @@ def test_the_loss_is_plain_pythons(launch):
 def test_the_hooks_threads_run_before_the_script_can_end(launch):
     script = """
         import _thread
-        from _cpulaunch_hook import pulse
+        from _cpulaunch_hook.safety import repeat
         sys.setswitchinterval(1000)
         before = _thread._count()
-        pulse.repeat(lambda: 1000)
+        repeat(lambda: 1000)
         print(_thread._count() - before)
     """
     assert launch("job.py", script=script).succeeds().out == "1\n"

@@ -206,10 +206,14 @@ def test_glibc_is_tuned_as_its_version_allows():
     def env(glibc, **environ):
         return plan(situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))).ranks[0].env
 
+    def knobs(glibc, **environ):
+        return plan(situation(environ=environ, runtime=Runtime(glibc=glibc))).ranks[0].hooks["memory"]["knobs"]
+
     assert "hugetlb=1" in env((2, 35))["GLIBC_TUNABLES"]
     assert "hugetlb" not in env((2, 28))["GLIBC_TUNABLES"]
-    assert env((2, 17))["MALLOC_MMAP_MAX_"] == "0"
-    assert "mmap_max" not in env((2, 36), MALLOC_MMAP_THRESHOLD_="1")["GLIBC_TUNABLES"]
+    assert "mmap_max" in knobs((2, 17))
+    assert "mmap_max" not in knobs((2, 36), MALLOC_MMAP_THRESHOLD_="1")
+    assert "mmap_max" not in env((2, 36))["GLIBC_TUNABLES"]  # unsafe where the hook does not arrive
     assert "GLIBC_TUNABLES" not in env(None)
 
 

@@ -1,4 +1,4 @@
-"""Python imports this at start-up, because cpulaunch puts this folder on PYTHONPATH.
+"""Python imports this at start-up, because this folder is on PYTHONPATH or cpulaunch.pth has added it.
 
 Any Python that the job starts gets here, however old, so the syntax stays plain.
 """
@@ -17,6 +17,18 @@ def _is_launcher():
     ]
 
 
+def _is_main_interpreter():
+    # type: () -> bool
+    """A subinterpreter runs this file again, and aborts the process if it ends with a thread of ours alive."""
+    import _signal  # type: ignore[import-not-found]
+
+    try:
+        _signal.set_wakeup_fd(_signal.set_wakeup_fd(-1))
+    except ValueError:
+        return False
+    return True
+
+
 def _activate(folder):
     # type: (str) -> None
     from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -33,9 +45,10 @@ def _activate(folder):
 def _start():
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+    sys.path[:] = [path for path in sys.path if os.path.normpath(path) != here]
     try:
-        if sys.hexversion >= 0x03080000 and "_cpulaunch_hook" not in sys.modules and not _is_launcher():
+        fresh = sys.hexversion >= 0x03080000 and "_cpulaunch_hook" not in sys.modules
+        if fresh and _is_main_interpreter() and not _is_launcher():
             _activate(os.path.dirname(here))
     except Exception as error:
         sys.stderr.write("cpulaunch: running without its hook: " + repr(error) + "\n")

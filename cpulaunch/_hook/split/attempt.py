@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import torch_internals
-from ..allocators import Allocator
+from ..memory import Allocator
 from .gradients import Graph, Source, joined, output_of
 from .nested import Whole, check_unchanged, flatten, rebuilt
 from .proof import Proof, parts_of
@@ -29,7 +29,7 @@ class Splitter:
         self._shards = config["shards"]
         self._team: Team | None = None
         # Each thread has a heap of its own, and would keep a step's worth of freed activations in it.
-        self.trim = Allocator(config["allocator"], False).trim
+        self.trim = Allocator(config["allocator"], []).trim
 
     def attempt(self, proof: Proof, state: State, call: Callable[..., Any], arguments: Any) -> tuple[Any, Proof]:
         """The whole batch's result, and the proof with what the shards have added to it."""

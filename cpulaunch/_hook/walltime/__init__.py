@@ -9,26 +9,52 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..safety import is_main
-from . import lightning, saves, workers
-from .gate import Gate
+from ..patching import patch
+from ..safety import is_main, is_training
+from ..steps import on_first_model
+from .handlers import Handlers
+from .saves import guard_torch_save
+from .workers import protect_workers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-active_gate: Gate | None = None  # cpulaunch.should_stop() looks here
+# cpulaunch.should_stop() looks for this name, also that of an earlier release beside the script.
+active_gate: Handlers | None = None
 
 
 def install(config: dict[str, Any]) -> None:
-    global active_gate
-    workers.protect(config["stop_signals"])
+    handlers = Handlers(config["warning"], config["stop_signals"], config["time_to_save"])
+
+    def intercept() -> None:
+        global active_gate
+        active_gate = handlers
+        handlers.intercept()
+
+    protect_workers(config["stop_signals"])
+    guard_torch_save(handlers.saving)
+    _take_over_lightnings_requeue(handlers)
     # A helper process keeps its default signals, so that Pool.terminate() stays instant.
     if is_main():
-        active_gate = Gate(config["warning"], config["stop_signals"], config["time_to_save"])
-        active_gate.close()
-        lightning.take_over_requeue(active_gate)
-    saves.guard_torch_save(active_gate)
+        intercept()
+    on_first_model(lambda: intercept() if is_training() else None)  # a worker of torch.multiprocessing.spawn
     if is_main() and os.environ.get("RANK") == "0" and "world_file" in config:
         with contextlib.suppress(OSError), open(config["world_file"], "w") as file:
             file.write(os.environ.get("WORLD_SIZE", ""))
+
+
+def _take_over_lightnings_requeue(handlers: Handlers) -> None:
+    """Under Slurm, Lightning saves on USR1 and calls `scontrol requeue`. It keeps the save; we do the requeue."""
+
+    def wrap(inner: Any) -> Any:
+        def call(command: Any, *args: Any, **kwargs: Any) -> Any:
+            if list(command[:2]) != ["scontrol", "requeue"] or not handlers.intercepting:
+                return inner(command, *args, **kwargs)
+            handlers.end_after_handler()
+            return 0
+
+        return call
+
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        patch("walltime", f"{package}.trainer.connectors.signal_connector:call", wrap)

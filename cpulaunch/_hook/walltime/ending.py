@@ -10,7 +10,8 @@ import threading
 import time
 
 from ..safety import say
-from . import saves
+from ..steps import on_backward
+from .saves import has_unfinished_file, in_save_function, is_draft, may_be_checkpoint
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 POLL_SECONDS = 0.05
-# Without a backward pass to end at, wait for a calm spell: one checkpoint may be several files.
-CALM_SECONDS = 2.0
-CALM_AFTER_SAVE_SECONDS = 5.0
+# Without a backward pass to end at, wait for a pause: one checkpoint may be several files.
+IDLE_SECONDS = 2.0
+IDLE_AFTER_SAVE_SECONDS = 5.0
 
 
 class SafeEnding:
@@ -28,12 +29,13 @@ class SafeEnding:
 
     def __init__(self, patience: float) -> None:
         self.signal: int | None = None
-        self.saved_at = -CALM_AFTER_SAVE_SECONDS
+        self.saved_at = -IDLE_AFTER_SAVE_SECONDS
         self._patience = patience
         self._requested_at = self._not_before = self._longest_pause = 0.0
         self._postponed = 0
+        self._outlasted: list[int] = []
         self._saved_paths: set[str] = set()
-        self._lock = threading.RLock()  # no save may begin between the last look and the exit
+        self._lock = threading.RLock()  # no save may begin between the last check and the exit
 
     def wait(self, seconds: float) -> None:
         self._not_before = max(self._not_before, time.monotonic() + seconds)
@@ -41,9 +43,12 @@ class SafeEnding:
     def stop_waiting(self) -> None:
         self._not_before = 0.0
 
+    def outlast(self, pid: int) -> None:
+        self._outlasted.append(pid)
+
     def forget(self) -> None:
         """In a forked child, which the signal was not meant for."""
-        self.signal = None
+        self.signal, self._outlasted = None, []
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
@@ -59,16 +64,17 @@ class SafeEnding:
             return
         self.signal, self._requested_at = number, time.monotonic()
         sys.addaudithook(self._audit)
-        self._end_at_backward()
+        # There a rank has saved all that belongs to the last step, and no other can finish the next.
+        on_backward(lambda loss: self.end_if_safe())
         # At interpreter shutdown no thread starts, and none is needed.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._end_when_calm, name="cpulaunch-ending", daemon=True).start()
+            threading.Thread(target=self._end_when_idle, name="cpulaunch-ending", daemon=True).start()
 
     def before_save(self, path: str) -> None:
         if self.signal is None:
             return
         with self._lock:
-            # For a script that saves too often for a calm spell. Once its files repeat, all its pauses
+            # For a script that saves too often for that pause. Once its files repeat, all its pauses
             # have been seen, and the long ones lie between checkpoints.
             pause = time.monotonic() - self.saved_at if self._saved_paths else 0
             self._longest_pause = max(self._longest_pause, pause)
@@ -94,34 +100,23 @@ class SafeEnding:
         return time.monotonic() > self._requested_at + self._patience
 
     def _is_saving(self, asking: int | None = None) -> bool:
+        if any(os.path.exists(f"/proc/{pid}/exe") for pid in self._outlasted):  # a zombie has none
+            return True
         # An open file is only a hint: it may be a cache that the script never closes.
-        return saves.in_save_function(asking) or (not self._overdue() and saves.has_unfinished_file())
+        return in_save_function(asking) or (not self._overdue() and has_unfinished_file())
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(args[0], int):
             path = os.fsdecode(args[0])
-            if saves.may_be_checkpoint(path, args[2]) and not saves.is_draft(path):
+            if may_be_checkpoint(path, args[2]) and not is_draft(path):
                 self.before_save(path)
 
-    def _end_at_backward(self) -> None:
-        # Here a rank has saved all that belongs to the last step, and no other can finish the next.
-        autograd: Any = sys.modules.get("torch.autograd")
-        original = getattr(autograd, "backward", None)
-        if original is None:
-            return
-
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            self.end_if_safe()
-            return original(*args, **kwargs)
-
-        autograd.backward = backward
-
-    def _end_when_calm(self) -> None:
+    def _end_when_idle(self) -> None:
         while True:
             time.sleep(POLL_SECONDS)
             with self._lock:
                 now = time.monotonic()
                 if self._is_saving():
                     self.saved_at = now
-                elif now > max(self._requested_at + CALM_SECONDS, self.saved_at + CALM_AFTER_SAVE_SECONDS):
+                elif now > max(self._requested_at + IDLE_SECONDS, self.saved_at + IDLE_AFTER_SAVE_SECONDS):
                     self.end_if_safe()

@@ -4,45 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import stat
 import sys
 
-from ..imports import after_import
+from ..patching import patch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
     from typing import Any
 
-    from .gate import Gate
-
-_SAVING_PACKAGES = frozenset(
-    {
-        "torch",
-        "safetensors",
-        "numpy",
-        "joblib",
-        "transformers",
-        "accelerate",
-        "lightning",
-        "pytorch_lightning",
-    }
-)
-_LOG_ENDINGS = (
-    ".log",
-    ".out",
-    ".err",
-    ".txt",
-    ".csv",
-    ".tsv",
-    ".jsonl",
-    ".wandb",
-    ".lock",
-    ".pyc",
-    " (deleted)",
-)
+_SAVING_PACKAGES = {"torch", "safetensors", "numpy", "joblib", "transformers", "accelerate"}
+_SAVING_PACKAGES |= {"lightning", "pytorch_lightning"}
+_LOG_ENDINGS = (".log", ".out", ".err", ".txt", ".csv", ".tsv", ".jsonl", ".wandb", ".lock", ".pyc", " (deleted)")
 _NO_CHECKPOINTS_IN = ("/dev/", "/proc/", "/sys/")
 _DRAFT_ENDING = ".partial"
 
@@ -86,22 +62,19 @@ def has_unfinished_file() -> bool:
     return False
 
 
-def guard_torch_save(gate: Gate | None) -> None:
-    def patch(serialization: Any) -> None:
-        original = serialization.save
-
-        @functools.wraps(original)
+def guard_torch_save(saving: Callable[[str | None], AbstractContextManager[None]]) -> None:
+    def wrap(inner: Any) -> Any:
         def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
             path = os.fspath(f) if isinstance(f, (str, os.PathLike)) else None
-            with gate.saving(path) if gate else contextlib.nullcontext():
+            with saving(path):
                 if not isinstance(path, str) or not _write_draft_then_rename(
-                    path, lambda draft: original(obj, draft, *args, **kwargs)
+                    path, lambda draft: inner(obj, draft, *args, **kwargs)
                 ):
-                    original(obj, f, *args, **kwargs)
+                    inner(obj, f, *args, **kwargs)
 
-        serialization.save = save
+        return save
 
-    after_import("torch.serialization", patch)
+    patch("walltime", "torch.serialization:save", wrap)
 
 
 def _mode_to_keep(path: str) -> int | None:

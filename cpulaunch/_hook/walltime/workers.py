@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 
-from ..imports import after_import
+from ..patching import patch
 from ..safety import guarded
 
 TYPE_CHECKING = False
@@ -42,37 +42,47 @@ def _called_by_loader() -> bool:
     return False
 
 
-def protect(signals: list[int]) -> None:
-    def patch(module: Any) -> None:
-        start, bootstrap = module.BaseProcess.start, module.BaseProcess._bootstrap
-
-        def start_blocked(process: Any) -> None:
+def protect_workers(signals: list[int]) -> None:
+    def start_blocked(inner: Any) -> Any:
+        def start(process: Any) -> Any:
             if not _called_by_loader():
-                start(process)
-                return
+                return inner(process)
             # The worker inherits the mask, and so does each thread that it will start.
             process._cpulaunch_loader_pid = os.getpid()
             with _masked(signal.SIG_BLOCK, signals):
-                start(process)
+                return inner(process)
 
-        def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+        return start
+
+    def bootstrap_worker(inner: Any) -> Any:
+        def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
             loader = getattr(process, "_cpulaunch_loader_pid", None)
             if loader is None:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)  # a fork server may have the mask
             else:
-                guarded(_become_worker)(loader, signals)
-            return bootstrap(process, *args, **kwargs)
+                guarded(_ignore_stop_signals)(loader, signals)
+            return inner(process, *args, **kwargs)
 
-        module.BaseProcess.start, module.BaseProcess._bootstrap = start_blocked, _bootstrap
+        return bootstrap
 
     if hasattr(signal, "sigtimedwait"):
-        after_import("multiprocessing.process", patch)
+        patch("walltime", "multiprocessing.process:BaseProcess.start", start_blocked)
+        patch("walltime", "multiprocessing.process:BaseProcess._bootstrap", bootstrap_worker)
 
 
-def _become_worker(loader: int, signals: list[int]) -> None:
+def _ignore_stop_signals(loader: int, signals: list[int]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=_obey_only, args=(loader, signals), name="cpulaunch-signals", daemon=True).start()
-    after_import("subprocess", lambda module: _unblock_for_programs(module, signals))
+
+    def unblocked(inner: Any) -> Any:
+        def execute(*args: Any, **kwargs: Any) -> Any:
+            with _masked(signal.SIG_UNBLOCK, signals):
+                return inner(*args, **kwargs)
+
+        return execute
+
+    # A decoder that the dataset starts must still obey terminate().
+    patch("walltime", "subprocess:Popen._execute_child", unblocked)
 
 
 def _obey_only(loader: int, signals: list[int]) -> None:
@@ -84,14 +94,3 @@ def _obey_only(loader: int, signals: list[int]) -> None:
             os.kill(loader, 0)
         except OSError:
             os._exit(0)
-
-
-def _unblock_for_programs(subprocess: Any, signals: list[int]) -> None:
-    """A decoder that the dataset starts must still obey terminate()."""
-    execute = subprocess.Popen._execute_child
-
-    def _execute_child(*args: Any, **kwargs: Any) -> Any:
-        with _masked(signal.SIG_UNBLOCK, signals):
-            return execute(*args, **kwargs)
-
-    subprocess.Popen._execute_child = _execute_child

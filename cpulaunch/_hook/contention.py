@@ -1,4 +1,4 @@
-"""Makes the compute threads give way while other processes want their CPUs.
+"""Unpins the compute threads, and stops them spinning, while other processes want their CPUs.
 
 An idle OpenMP thread spins for milliseconds, which is fastest on cores of one's own. Beside busy
 DataLoader workers or another job it burns their time, and a pinned thread that waits holds up all others.
@@ -10,12 +10,12 @@ import _thread
 import os
 import time
 
-from . import pulse
+from .safety import repeat
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 # Shares of the time that the main thread could have run but had no CPU.
-_CROWDED, _CALM = 0.12, 0.04
-_CALM_LOOKS = 8
+_CONTENDED, _FREE = 0.12, 0.04
+_FREE_CHECKS = 8
 
 
 def _seconds_queued() -> float:
@@ -33,31 +33,31 @@ def _thread_masks() -> dict[int, set[int]]:
     return masks
 
 
-class Crowding:
+class Contention:
     def __init__(self, pinned: bool, spare_threads: int) -> None:
         """`spare_threads` more than torch's make a team larger than the CPUs; 0 leaves spinning alone."""
         self._pinned, self._spare_threads = pinned, spare_threads
         self._pins: dict[int, set[int]] = {}
-        self._ballast: _thread.LockType | None = None
-        self._calm_looks = _CALM_LOOKS
+        self._idle_team: _thread.LockType | None = None
+        self._free_checks = _FREE_CHECKS
         self._measurable = os.access("/proc/self/schedstat", os.R_OK)
         self._last = (time.monotonic(), _seconds_queued() if self._measurable else 0.0)
         self.never_pin = False
 
-    def look(self) -> float:
+    def check(self) -> float:
         if self._measurable:
             (then, before), self._last = self._last, (time.monotonic(), _seconds_queued())
-            queued = (self._last[1] - before) / max(self._last[0] - then, _LOOK_SECONDS)
-            if queued > (_CALM if self._calm_looks < _CALM_LOOKS else _CROWDED):
-                self._calm_looks = 0
+            queued = (self._last[1] - before) / max(self._last[0] - then, _CHECK_SECONDS)
+            if queued > (_FREE if self._free_checks < _FREE_CHECKS else _CONTENDED):
+                self._free_checks = 0
             else:
-                self._calm_looks += 1
-        crowded = self._calm_looks < _CALM_LOOKS
+                self._free_checks += 1
+        contended = self._free_checks < _FREE_CHECKS
         if self._pinned:
-            self._set_pinned(not (crowded or self.never_pin))
+            self._set_pinned(not (contended or self.never_pin))
         if self._spare_threads:
-            self._set_spinning(not crowded)
-        return _LOOK_SECONDS
+            self._set_spinning(not contended)
+        return _CHECK_SECONDS
 
     def _set_pinned(self, pinned: bool) -> None:
         if pinned:
@@ -76,13 +76,13 @@ class Crowding:
                     pass
 
     def _set_spinning(self, spinning: bool) -> None:
-        if spinning and self._ballast:
-            self._ballast.release()
-            self._ballast = None
-        elif not spinning and not self._ballast:
-            self._ballast = _thread.allocate_lock()
-            self._ballast.acquire()
-            pulse.repeat(lambda held=self._ballast: self._hold_idle_team(held))  # type: ignore[misc]
+        if spinning and self._idle_team:
+            self._idle_team.release()
+            self._idle_team = None
+        elif not spinning and not self._idle_team:
+            self._idle_team = _thread.allocate_lock()
+            self._idle_team.acquire()
+            repeat(lambda held=self._idle_team: self._hold_idle_team(held))  # type: ignore[misc]
 
     def _hold_idle_team(self, released: _thread.LockType) -> None:
         """GNU OpenMP reads its spin count once, but all but stops spinning while it has more threads than

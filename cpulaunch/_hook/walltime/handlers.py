@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+from ..patching import patch
+from ..safety import is_training
 from .ending import SafeEnding
 
 TYPE_CHECKING = False
@@ -23,7 +25,7 @@ REPEAT_SECONDS = 2.0
 WARNING_MAY_FOLLOW_SECONDS = 5.0
 
 
-class Gate:
+class Handlers:
     def __init__(self, warning: int, stop_signals: list[int], time_to_save: float) -> None:
         self.warning = warning
         self.stop_requested = False
@@ -36,22 +38,32 @@ class Gate:
         self._running: set[int] = set()
         self._held: list[int] = []
         self._open_saves = 0
+        self._patched = False
 
-    def close(self) -> None:
+    @property
+    def intercepting(self) -> bool:
+        return bool(self._handlers)
+
+    def intercept(self) -> None:
+        if self.intercepting or threading.current_thread() is not threading.main_thread():
+            return
         for number in {*self._stop_signals, signal.SIGINT}:
             self._handlers[number] = self._get_handler(number)
             if self._handlers[number] not in (None, signal.SIG_IGN):
                 self._set_handler(number, self._arrive)
-        signal.signal, signal.getsignal = self._signal, self._getsignal
-        os.register_at_fork(after_in_child=self._reopen)
-        atexit.register(self._shield_shutdown)
+        if not self._patched:
+            self._patched = True
+            patch("walltime", "signal:signal", lambda _: lambda signalnum, handler: self._signal(signalnum, handler))
+            patch("walltime", "signal:getsignal", lambda _: lambda signalnum: self._getsignal(signalnum))
+            os.register_at_fork(after_in_child=self._restore_in_child)
+            atexit.register(self._shield_shutdown)
 
     def _shield_shutdown(self) -> None:
         """Python drops its handlers before it closes files and unloads torch. A finished script would die there."""
         for number in self._handlers.keys() & self._stop_signals:
             self._set_handler(number, signal.SIG_IGN)
 
-    def _reopen(self) -> None:
+    def _restore_in_child(self) -> None:
         handlers, self._handlers, self._held = self._handlers, {}, []
         for number, handler in handlers.items():
             if handler is not None:
@@ -114,6 +126,11 @@ class Gate:
             return
         if callable(self._handlers.get(self.warning)):
             self.ending.wait(WARNING_MAY_FOLLOW_SECONDS)
+        if not is_training():  # a wrapper passes the signal on, and outlasts the script
+            for pid in _pythons_that_handle(number):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+                    self.ending.outlast(pid)
         self.ending.request(number)
 
     def _run_handler(self, number: int, frame: Any) -> None:
@@ -129,3 +146,18 @@ class Gate:
             self._running.discard(number)
         if self.ending.signal == number and not callable(self._handlers[number]):
             self.ending.end_if_safe()
+
+
+def _pythons_that_handle(number: int) -> list[int]:
+    """The topmost ones among this process's descendants. DataLoader workers block the signal, and are left out."""
+    children: dict[int, list[tuple[int, bool]]] = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+            status = dict(line.partition(":")[::2] for line in file)
+            heard = int(status["SigCgt"], 16) & ~int(status["SigBlk"], 16) & 1 << number - 1
+            python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+            children.setdefault(int(status["PPid"]), []).append((int(pid), bool(heard) and python))
+    below = children.pop(os.getpid(), [])
+    for member, handles in below:
+        below += [] if handles else children.pop(member, [])
+    return [member for member, handles in below if handles]

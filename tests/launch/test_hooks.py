@@ -1,0 +1,85 @@
+"""The hook arrives, or one line says that it has not."""
+
+import os
+import shutil
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from cpulaunch.launch import hooks
+from tests.machines import write
+
+HAS_HOOK = "print('_cpulaunch_hook' in sys.modules, os.environ.get('PYTHONPATH', '').split(':')[-1])"
+
+
+@pytest.fixture
+def other(tmp_path):
+    """The Python of an environment without cpulaunch."""
+    venv.create(tmp_path / "other", symlinks=True)
+    return tmp_path / "other/bin/python"
+
+
+@pytest.mark.parametrize("line", ["export PYTHONPATH=src; python job.py", "PYTHONPATH=src exec python3 job.py"])
+def test_a_job_script_may_replace_pythonpath(launch, tmp_path, other, line):
+    write(tmp_path, {"job.sh": line})
+    script = HAS_HOOK + "; print(sys.executable.rstrip('3'), os.environ['PATH'])"
+    path = f"{other.parent}:/usr/bin:/bin"
+    assert launch("job.sh", script=script, env={"PATH": path}).out == f"True src\n{other} {path}\n"
+
+
+def test_other_job_scripts_keep_their_path(launch, tmp_path, other):
+    write(tmp_path, {"job.sh": "command -v python"})
+    assert launch("job.sh", env={"PATH": f"{other.parent}:/usr/bin:/bin"}).out == f"{other}\n"
+
+
+def test_where_we_are_installed_any_wrapper_may_replace_pythonpath(launch, tmp_path, other):
+    [site] = (tmp_path / "other").glob("lib/python*/site-packages")
+    shutil.copy(Path(hooks.BOOT_DIR, "cpulaunch.pth"), site)
+    write(tmp_path, {"src/sitecustomize.py": "print('theirs')"})
+    wrapper = f"import os; os.environ['PYTHONPATH'] = 'src'; os.execv('{other}', ['{other}', 'job.py'])"
+    assert launch(sys.executable, "-c", wrapper, script=HAS_HOOK).out == "theirs\nTrue src\n"
+    assert launch("job.py", command=[other]).out == "False \n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [("-I", "-I"), ("-uE", "-E"), ("-X dev -S", "-S"), ("-W ignore::ImportWarning -u", None), ("-WI", None)],
+)
+def test_an_isolated_python_is_named(launch, flags, named):
+    run = launch("--workers", 1, sys.executable, *flags.split(), "job.py", "-I", script=HAS_HOOK)
+    assert run.out.startswith(str(not named))
+    assert (f"python {named} does not load the hook, so the job runs without loader overrides" in run.err) == bool(
+        named
+    )
+    assert run.err.count("hook") == bool(named)
+
+
+def test_a_loss_behind_a_wrapper_is_named_once(launch, tmp_path):
+    python = f"{sys.executable} -c 'import torch, time; time.sleep(1)'"
+    write(tmp_path, {"job.sh": f"{python}; echo isolated >&2; env -i {python}"})
+    run = launch("job.sh").succeeds()
+    before, _, after = run.err.partition("isolated")
+    assert (before.count("hook"), after.count("the hook has not reached process")) == (0, 1)
+    run.leaves_nothing()
+
+
+def test_plan_shell_says_what_it_leaves_out(launch):
+    run = launch("plan", "--shell", "--fast", "job.py", script="")
+    assert "without accelerations, memory tuning" in run.err
+    assert "mmap_max" not in run.out
+
+
+def test_doctor_says_whether_the_hook_arrives(launch, tmp_path):
+    write(tmp_path, {"python": f'#!/bin/sh\nexec {sys.executable} -I "$@"'})
+    os.chmod(tmp_path / "python", 0o755)
+    assert "the hook does not reach" in " ".join(launch("doctor", "--python", "./python").out.split())
+
+
+@pytest.mark.parametrize("damaged", ["{", "null", "{}", '{"workers": 1}'])
+def test_a_damaged_variable_costs_one_line(launch, damaged):
+    script = "import subprocess; subprocess.run([sys.executable, '-c', 'print(1)'])"
+    run = launch("-q", "job.py", script=script, env={"CPULAUNCH_HOOK_WALLTIME": damaged}).succeeds()
+    assert (run.out, len(run.err.splitlines())) == ("1\n", 1)
+    assert "cannot use CPULAUNCH_HOOK_WALLTIME" in run.err
