@@ -1,10 +1,9 @@
-"""Interleaved fresh runs, and ratios paired within each round."""
+"""Races launchers in turns, and prints ratios paired within each round."""
 
 from __future__ import annotations
 
 import json
 import os
-import random
 import re
 import signal
 import statistics
@@ -14,9 +13,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cpulaunch.trials.measurement import OK
+from cpulaunch.trials.turns import race
+
 WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 MODELS = ("resnet", "mobile", "transformer", "mlp", "recsys", "loader")
-REAL_MODELS = ("distilbert", "timm")
+PUBLISHED = ("bert", "gpt", "convnext", "digits", "gru", "tabular")
+PRETRAINED = ("distilbert", "timm")
+SCRIPTS = {
+    **dict.fromkeys(MODELS, "train.py"),
+    **dict.fromkeys(PUBLISHED, "published.py"),
+    **dict.fromkeys(PRETRAINED, "pretrained.py"),
+}
+FOREVER = ("--seconds", "86400")
 PYTHON = (sys.executable,)
 CPULAUNCH = (sys.executable, "-m", "cpulaunch", "--quiet")
 _RUN_SECONDS = 300
@@ -43,7 +52,7 @@ Results = dict[str, dict[str, list[Result]]]  # model, variant, round
 
 
 def workload(model: str) -> list[str]:
-    return [str(WORKLOADS / ("real_models.py" if model in REAL_MODELS else "train.py")), model]
+    return [str(WORKLOADS / SCRIPTS[model]), model]
 
 
 def run_once(command: Sequence[str], env: Mapping[str, str] | None = None) -> Result:
@@ -67,30 +76,48 @@ def run_once(command: Sequence[str], env: Mapping[str, str] | None = None) -> Re
     return {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", line[1])}
 
 
+def chosen(variants: Mapping[str, Variant], options: Options) -> dict[str, Variant]:
+    """Those that --only names, without their leading dashes; all if it names none."""
+    return {name: variant for name, variant in variants.items() if not options.only or name.lstrip("-") in options.only}
+
+
 def interleave(name: str, variants: Mapping[str, Variant], options: Options) -> Results:
-    """Each round runs every variant once on each model, in a new order. Raw results are saved as they come."""
-    shuffler = random.Random(0)
+    """Each round races fresh processes of all variants on each model. Raw results are saved as they come."""
     results: Results = {model: {variant: [] for variant in variants} for model in options.models}
     for number in range(options.rounds):
         for model in options.models:
             print(f"round {number + 1} of {options.rounds}: {model}", file=sys.stderr, flush=True)
-            for variant in shuffler.sample(list(variants), len(variants)):
-                command = [word.replace("{model}", model) for word in variants[variant].command]
-                command += [*workload(model), "--seconds", str(options.seconds)]
-                results[model][variant].append(run_once(command, variants[variant].env))
-                (options.folder / f"{name}.json").write_text(json.dumps(results))
+            commands = {label: _command(variant, model) for label, variant in variants.items()}
+            for label, seen in race(commands, options.seconds)[0].items():
+                if seen.status != OK:
+                    raise SystemExit(f"{label} on {model}: {seen.status}, {seen.detail}\n{seen.traceback}")
+                results[model][label].append({"samples_per_s": seen.value, "peak_rss_mb": seen.peak_bytes / 2**20})
+            (options.folder / f"{name}.json").write_text(json.dumps(results))
     return results
 
 
+def _command(variant: Variant, model: str) -> list[str]:
+    variables = (f"{name}={value}" for name, value in variant.env.items())
+    launcher = (word.replace("{model}", model) for word in variant.command)
+    return ["env", *variables, *launcher, *workload(model), *FOREVER]
+
+
+def ratios(runs: Mapping[str, list[Result]], variant: str, baseline: str, key: str = "samples_per_s") -> list[float]:
+    return [ours[key] / theirs[key] for ours, theirs in zip(runs[variant], runs[baseline])]
+
+
 def ratio(runs: Mapping[str, list[Result]], variant: str, baseline: str, key: str = "samples_per_s") -> float:
-    return statistics.median(ours[key] / theirs[key] for ours, theirs in zip(runs[variant], runs[baseline]))
+    return statistics.median(ratios(runs, variant, baseline, key))
 
 
 def print_ratios(title: str, results: Results, baseline: str, key: str = "samples_per_s") -> None:
-    """A Markdown table: the median ratio of each variant to the baseline."""
-    print(f"\n{title}\n\n| | {' | '.join(results)} | geometric mean |\n|{'---|' * (len(results) + 2)}")
+    """A Markdown table: the median ratio of each variant to the baseline, and how far the rounds' means lie apart."""
+    print(f"\n{title}\n\n| | {' | '.join(results)} | geometric mean | by round |\n|{'---|' * (len(results) + 3)}")
     for variant in next(iter(results.values())):
         if variant != baseline:
-            ratios = [ratio(runs, variant, baseline, key) for runs in results.values()]
-            cells = " | ".join(f"{value:.2f}" for value in ratios)
-            print(f"| {variant} | {cells} | **{statistics.geometric_mean(ratios):.2f}** |", flush=True)
+            found = [ratios(runs, variant, baseline, key) for runs in results.values()]
+            medians = [statistics.median(rounds) for rounds in found]
+            means = [statistics.geometric_mean(models) for models in zip(*found)]
+            cells = " | ".join(f"{value:.2f}" for value in medians)
+            overall = f"**{statistics.geometric_mean(medians):.2f}** | {min(means):.2f} to {max(means):.2f}"
+            print(f"| {variant} | {cells} | {overall} |", flush=True)

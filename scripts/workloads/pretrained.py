@@ -1,6 +1,6 @@
 """Fine-tunes a published model on random data, and ends with the same RESULT line as train.py.
 
-    python real_models.py distilbert|timm [--seconds S]
+    python pretrained.py distilbert|timm [--seconds S]
 
 Needs `transformers` or `timm`, and downloads the weights from huggingface.co.
 """
