@@ -117,10 +117,14 @@ def compose(
     log: str | None = None,
     no_python: bool = False,
     image: str | None = None,
+    sweep: Sequence[str] | None = None,
 ) -> bytes:
+    """`sweep` holds that command's own options, where the job is a sweep."""
     if log is not None and (os.path.isdir(log) or not os.path.isdir(os.path.dirname(log) or ".") or not log):
         raise UserError(f"--log: {shown(log, 200)} is not a file in an existing folder; check the path")
-    if request.nodes > 1 and not settings.get("ddp") and not settings.get("instances"):
+    if request.array and sweep is None:
+        say(f"every task runs the same command, with its own ${ARRAY_TASK}; `batch --array N sweep` shares out runs")
+    if request.nodes > 1 and sweep is None and not settings.get("ddp") and not settings.get("instances"):
         say(f"without --ddp the script runs on one of the {request.nodes} nodes")
     settings = dict(settings)
     if request.cpus_per_node is None and scheduler.exclusive_is_one_slot:
@@ -139,7 +143,7 @@ def compose(
     return render(
         scheduler,
         request,
-        launcher=[*program, "run"],
+        launcher=[*program, "run"] if sweep is None else [*program, "sweep", *sweep],
         flags=[*to_flags({**settings, "python": python}), *(["--no-python"] if no_python else [])],
         target=words,
         directory=_directory(),

@@ -1,5 +1,5 @@
 """The commands: parse, call, print."""
 
 # Each is a function in the module of its name.
-COMMANDS = ("run", "plan", "topo", "env", "compare", "tune", "watch", "doctor", "batch")
+COMMANDS = ("run", "plan", "topo", "env", "compare", "tune", "sweep", "watch", "doctor", "batch")
 COMPLETION_FLAGS = ("--install-completion", "--show-completion")

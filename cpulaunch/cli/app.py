@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, Optional, get_type_hints
 
@@ -94,9 +95,24 @@ def run_command(words: list[str]) -> int:
     return _main(_command(function), arguments, f"cpulaunch {name}", invocation)
 
 
+def read_options(name: str, words: Sequence[str]) -> tuple[Invocation, list[str], dict[str, Any]]:
+    """Without running that command: its launch, its own words, and the values that they give its parameters."""
+    function = _function(name)
+    invocation, own = parse(words, _own_flags(function))
+    with _usage_errors(f"cpulaunch {name}"):
+        return invocation, own, _command(function).make_context(name, list(own)).params
+
+
 def _main(command: Any, words: list[str], name: str, invocation: Invocation) -> int:
-    try:
+    with _usage_errors(name):
         status = command.main(words, prog_name=name, standalone_mode=False, obj=invocation)
+    return status if isinstance(status, int) else 0
+
+
+@contextlib.contextmanager
+def _usage_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except typer.Abort:
         raise KeyboardInterrupt from None
     except Exception as error:
@@ -104,4 +120,3 @@ def _main(command: Any, words: list[str], name: str, invocation: Invocation) -> 
         if not hasattr(error, "format_message"):
             raise
         raise UserError(f"{error.format_message().rstrip('.')}; see `{name} --help`", BAD_INPUT) from None
-    return status if isinstance(status, int) else 0

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated, Optional
 
 import typer
 
+from cpulaunch.cli.app import read_options
 from cpulaunch.cli.invocation import Invocation
 from cpulaunch.schedulers.registry import SCHEDULERS, installed, named
 
@@ -17,6 +19,9 @@ def batch(
         typer.Option(metavar="NAME", help=f"{', '.join(SCHEDULERS)}. Default: the one here."),
     ] = None,
     nodes: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="Nodes to ask for.")] = 1,
+    array: Annotated[
+        Optional[int], typer.Option(min=2, max=100_000, metavar="N", help="A job array of N tasks that share a sweep.")
+    ] = None,
     cpus_per_node: Annotated[
         Optional[int],
         typer.Option(
@@ -57,12 +62,17 @@ def batch(
     ] = None,
     submit: Annotated[bool, typer.Option("--submit", help="Submit the job, and print its id.")] = False,
 ) -> None:
-    """Write a job script for a scheduler, or submit it. With --requeue N it outlives its walltime."""
+    """Write a job script for a scheduler, or submit it. With --requeue N it outlives its walltime.
+
+    Examples:
+      cpulaunch batch --nodes 4 --walltime 24h --requeue 6 --submit --ddp train.py
+      cpulaunch batch --array 10 --submit sweep --runs runs.csv train.py --lr {lr}
+    """
     from cpulaunch.batch.script import compose, default_name, submit_job, write
     from cpulaunch.schedulers.request import Request, default_margin, megabytes
     from cpulaunch.settings import OPTIONS
 
-    invocation: Invocation = ctx.obj
+    invocation, sweep_words = _with_sweep(ctx.obj)
     target, chosen = invocation.required_target(), invocation.chosen()
     seconds = chosen.pop("walltime", None) if walltime is None else OPTIONS["walltime"].read(walltime)
     if mem is not None and mem.strip().isalpha():  # the launch flag of the same name
@@ -71,6 +81,7 @@ def batch(
     request = Request(
         name=default_name(target) if name is None else name,
         nodes=nodes,
+        array=array,
         cpus_per_node=cpus_per_node,
         walltime=seconds,
         megabytes=None if mem is None else megabytes(mem),
@@ -82,7 +93,15 @@ def batch(
         margin=chosen.get("margin") or default_margin(seconds),
     )
     script = compose(
-        kind, request, chosen, target, setup=setup or (), log=log, no_python=invocation.no_python, image=apptainer
+        kind,
+        request,
+        chosen,
+        target,
+        setup=setup or (),
+        log=log,
+        no_python=invocation.no_python,
+        image=apptainer,
+        sweep=sweep_words,
     )
     if output is not None:
         write(script, output)
@@ -90,3 +109,17 @@ def batch(
         print(submit_job(kind, script))
     elif output is None:
         sys.stdout.buffer.write(script)
+
+
+def _with_sweep(invocation: Invocation) -> tuple[Invocation, Optional[list[str]]]:
+    """Where the job is `sweep ...`: its launch, and its own options. They are checked now, not after the queue."""
+    words = invocation.words[invocation.words[:2] == ("cpulaunch", "sweep") :]
+    if words[:1] != ("sweep",) or os.path.isfile("sweep"):
+        return invocation, None
+    from cpulaunch.cli.sweep import read_spec
+
+    inner, own, options = read_options("sweep", words[1:])
+    env = (*invocation.given.get("env", ()), *inner.given.get("env", ()))
+    inner = replace(inner, given={**invocation.given, **inner.given, **({"env": env} if env else {})})
+    read_spec(inner, options)
+    return inner, own

@@ -31,7 +31,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
     machine, outer = situation.machine, situation.outer
     granted = situation.grant.cpuset if outer and outer.default_binding else situation.grant.cpus
     cores = machine.cores_within(select_cpus(machine, granted, settings))
-    working = _working_cores(cores, settings, notes)
+    working = working_cores(cores, settings, notes)
     spare = [] if len(working) == len(cores) else [core for core in cores if core.efficiency]
     groups, why = _groups(working, situation, settings, granted, notes)
     shared = len(groups) > len(working)
@@ -42,7 +42,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
     widths = [1 if shared else len(own) for own in slots]
     if len(groups) > 1 and (settings.ddp is not None or outer):
         widths = [min(widths)] * len(groups)
-    cap = _cap(situation, len(groups))
+    cap = thread_cap(situation, len(groups))
     asked = settings.threads or users_threads(situation)
     shares, thread_reason = [], ""
     for group, own, width in zip(groups, slots, widths):
@@ -51,7 +51,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
         pinned = threads == width or (threads < width and names_cpus(settings)) or width < threads <= len(own)
         pinned &= not shared and settings.affinity != "none" and machine.system == "linux"
         shares.append(_share(group, own, threads, pinned, settings))
-    if cap and len(groups) > (total := _cap(situation, 1) or cap).threads and not shared and not outer:
+    if cap and len(groups) > (total := thread_cap(situation, 1) or cap).threads and not shared and not outer:
         notes.append(Note("oversubscribed", f"{len(groups)} ranks, but {total.reason}; fewer would be faster", True))
     if settings.whole_node and situation.batch and not outer and granted != machine.cpus:
         text = (
@@ -72,7 +72,7 @@ def place(situation: Situation, settings: Settings, notes: list[Note]) -> Placem
     return Placement(shares, {"ranks": why, "threads": thread_reason, "loader": _loader_reason(shares[0], settings)})
 
 
-def _working_cores(cores: list[Core], settings: Settings, notes: list[Note]) -> list[Core]:
+def working_cores(cores: list[Core], settings: Settings, notes: list[Note]) -> list[Core]:
     fast = [core for core in cores if not core.efficiency]
     use_all = 3 * len(fast) < len(cores) if settings.efficiency_cores is None else settings.efficiency_cores
     if use_all or len(fast) in (0, len(cores)):
@@ -96,7 +96,7 @@ def _groups(
     size = settings.cores_per_rank
     if isinstance(per, str):
         groups = per_domain(cores, per, settings.ddp is not None, notes)
-        if (cap := _cap(situation, 1)) and cap.threads < len(groups) and not size:
+        if (cap := thread_cap(situation, 1)) and cap.threads < len(groups) and not size:
             return by_count(cores, cap.threads, notes), f"fewer ranks than one for each {per}: {cap.reason}"
         groups = [by_size(group, size, 1)[0] for group in groups] if size else groups
         return groups, f"one rank for each {per}"
@@ -139,7 +139,7 @@ def _slots(group: list[Core], computing: frozenset[tuple[int, ...]], settings: S
     return slots
 
 
-def _cap(situation: Situation, ranks: int) -> _Cap | None:
+def thread_cap(situation: Situation, ranks: int) -> _Cap | None:
     """The tightest limit on threads that is not a mask."""
     quota, batch, outer = situation.grant.cpu_quota, situation.batch, situation.outer
     caps = []

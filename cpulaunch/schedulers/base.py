@@ -104,6 +104,12 @@ class Scheduler(abc.ABC):
         return None
 
     @classmethod
+    def array_task(cls, job_id: str, environ: Mapping[str, str]) -> tuple[str, int] | None:
+        """In a job array: an id that all of its tasks share, and this one's index."""
+        index = environ.get(cls.array_variable or "", "")
+        return (re.sub(r"\[.*?\]", "", job_id), int(index)) if index.isdecimal() else None
+
+    @classmethod
     def address_of(cls, node: str, environ: Mapping[str, str]) -> str | None:
         """For a node whose name does not resolve."""
         return None

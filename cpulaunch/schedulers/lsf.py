@@ -56,6 +56,10 @@ class Lsf(Scheduler):
         return BatchJob("lsf", environ["LSB_JOBID"], hosts, cpus)
 
     @classmethod
+    def array_task(cls, job_id: str, environ: Mapping[str, str]) -> tuple[str, int] | None:
+        return None if environ.get("LSB_JOBINDEX") == "0" else super().array_task(job_id, environ)
+
+    @classmethod
     def remote_starts(
         cls, hosts: Mapping[int, Host], agent: AgentCommand, environ: Mapping[str, str]
     ) -> Iterator[Start]:

@@ -59,10 +59,10 @@ def default_margin(time_limit: float | None) -> int:
     return DEFAULT_MARGIN if time_limit is None else max(1, min(DEFAULT_MARGIN, round(time_limit / 5)))
 
 
-def megabytes(text: str) -> int:
+def megabytes(text: str, flag: str = "--mem") -> int:
     found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([kmgt])(?:i?b)?", text.strip().lower(), re.ASCII)
     if not found or not float(found[1]):
-        raise UserError(f"--mem: {shown(text)} is not a size with a unit; use one like 196gb or 500M")
+        raise UserError(f"{flag}: {shown(text)} is not a size with a unit; use one like 196gb or 500M")
     return math.ceil(float(found[1]) * _MEGABYTES[found[2]])
 
 

@@ -92,6 +92,10 @@ class Slurm(Scheduler):
         return with_variables(outer, identity, node, nodes, port, hosts[0] if nodes > 1 else None)
 
     @classmethod
+    def array_task(cls, job_id: str, environ: Mapping[str, str]) -> tuple[str, int] | None:
+        return super().array_task(environ.get("SLURM_ARRAY_JOB_ID", job_id), environ)
+
+    @classmethod
     def address_of(cls, node: str, environ: Mapping[str, str]) -> str | None:
         found = re.search(r"NodeAddr=(\S+)", commands.ask(["scontrol", "show", "node", node], environ))
         return found[1] if found else None

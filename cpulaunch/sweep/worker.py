@@ -1,0 +1,288 @@
+"""One node's part in a sweep: whenever a slot is free, it claims the next run and starts it there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from cpulaunch import cpulist
+from cpulaunch.cluster.messages import JobEnded, Rendezvous
+from cpulaunch.errors import UserError, explained
+from cpulaunch.formatting import counted, size
+from cpulaunch.launch.execute import execute
+from cpulaunch.launch.ranks import oom_kills
+from cpulaunch.launch.job import Job
+from cpulaunch.launch.scripts import Script, Scripts
+from cpulaunch.launch.supervisor import Supervisor
+from cpulaunch.model import RankPlan
+from cpulaunch.planner.slots import Slots
+from cpulaunch.process import signals, tree
+from cpulaunch.process.child import Command, allow_children
+from cpulaunch.schedulers.base import ARRAY_TASK
+from cpulaunch.schedulers.hosts import own_name
+from cpulaunch.stopping import DONE_FILE
+from cpulaunch.sweep.memory import MemoryBudget, Usage
+from cpulaunch.sweep.record import FAILED, OK, RUNNING, STOPPED, Entry, Record, release
+from cpulaunch.sweep.results import last_metric
+from cpulaunch.sweep.spec import Sweep, in_slot
+
+_TICK_SECONDS = 0.2
+_LINGER_SECONDS = 1.0  # for a run's helpers, such as `tee`, to finish after it
+_RETRIED_CLAIMS = 4  # in each tick; a thousand nodes may be waiting for the last runs
+
+
+@dataclass
+class _Running:
+    run: int
+    cores: int
+    cpus: tuple[int, ...]
+    log: int
+    usage: Usage
+    began: float
+    oom_kills: int
+    had_company: bool = False
+    evicted: bool = False
+
+
+class Worker:
+    """It has the methods of a cluster's Node, so that an agent can run it."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        supervisor: Supervisor,
+        job: Job,
+        rendezvous: Rendezvous | None,
+        say: Callable[[str], None],
+        on_end: Callable[[JobEnded], None],
+    ) -> None:
+        self._sweep, self._supervisor, self._job, self._on_end = sweep, supervisor, job, on_end
+        self._say = (lambda _: None) if job.settings.quiet else say
+        self._record = record = Record(sweep.folder)
+        if not os.path.exists(record.path):
+            raise UserError(f"{record.path} is missing; choose a --dir that all nodes share")
+        record.refresh()
+        self._scripts = Scripts(supervisor, job.settings.grace)
+        self._running: dict[Script, _Running] = {}
+        self._queue = deque(self._own_runs((rendezvous.node_rank or 0) if rendezvous else sweep.node))
+        self._elsewhere: list[int] = []  # runs that another process holds
+        self._failed_before = {run: record.runs[run].get("started") for run in sweep.to_do if self._has_failed(run)}
+        self._memory_failures = Counter[int]()
+        peaks = (record.runs[run].get("peak_bytes") for run in sweep.runs if record.status(run) == OK)
+        self._memory = MemoryBudget(job.situation.grant.memory_limits, sweep.memory, filter(None, peaks))
+        self._said: set[str] = set()
+        self._has_ended = False
+        self._result: JobEnded | None = None  # set to start no more
+        at_once = max(self._memory.room([]), 1) if self._memory.is_known([]) else 0
+        self._use(sweep.slots(job, len(sweep.to_do), at_once))
+        supervisor.post(self._dispatch)
+        supervisor.call_every(_TICK_SECONDS, self._tick)
+
+    def signal(self, number: int) -> None:
+        self._scripts.signal(number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+
+    def end(self, result: JobEnded) -> None:
+        self._result = self._result or result
+        self._scripts.signalled = True
+        self._scripts.stop()
+
+    def _own_runs(self, node: int) -> list[int]:
+        """All, as locks keep the workers apart. Where they cannot, each has a fixed part."""
+        sweep = self._sweep
+        task, tasks = sweep.task or (0, 1)
+        if (sweep.nodes == 1 and not sweep.task) or self._record.locks_are_shared():
+            return list(sweep.to_do)
+        if sweep.task and tasks == 1:
+            raise UserError(f"the tasks cannot share locks in {sweep.folder}; export {ARRAY_TASK}=INDEX/COUNT")
+        self._say(f"the file system of {sweep.folder} keeps locks to one node, so the runs are dealt out in advance")
+        return [run for run in sweep.to_do if run % (tasks * sweep.nodes) == task % tasks * sweep.nodes + node]
+
+    def _use(self, slots: Slots) -> None:
+        self._slots, self._jobs = slots, [in_slot(self._job, slots, index) for index in range(len(slots.cpus))]
+        allow_children(len(slots.cpus))
+        if self._queue:
+            self._say(describe(slots, self._jobs[0]))
+        for note in self._jobs[0].plan.notes:
+            if note.warning and note.code != "several-sockets":
+                self._say_once(note.text)
+
+    def _has_failed(self, run: int) -> bool:
+        return self._record.status(run) == FAILED
+
+    def _is_settled(self, run: int) -> bool:
+        """Also if it has failed under another sweep since we began."""
+        failed_since = self._has_failed(run) and self._record.runs[run].get("started") != self._failed_before.get(run)
+        return failed_since or self._sweep.is_settled(self._record, run)
+
+    @property
+    def _usages(self) -> list[Usage]:
+        return [running.usage for running in self._running.values()]
+
+    def _tick(self) -> None:
+        self._memory.sample(self._usages)
+        newest = list(self._running.items())[1:][-1:]
+        for script, running in newest if newest and self._memory.is_running_out(self._usages) else ():
+            running.evicted = True
+            self._supervisor.kill(script.first)
+        if self._elsewhere and not self._queue:
+            held = [run for run in self._elsewhere if not self._is_settled(run)]
+            self._queue, self._elsewhere = deque(held[:_RETRIED_CLAIMS]), held[_RETRIED_CLAIMS:]
+            for run in self._queue:
+                if self._record.runs[run].get("launch") not in (None, self._sweep.launch):
+                    self._say_once("waiting for runs that another sweep has started", f", such as run {run}")
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        try:
+            while self._queue and not (self._result or self._scripts.signalled) and self._start_next():
+                pass
+        except (OSError, UserError) as error:
+            self._give_up(error)
+        # A task must not keep its allocation idle while other tasks finish.
+        waits = self._queue or (self._elsewhere and not self._sweep.task)
+        if not (self._running or self._has_ended) and (self._result or self._scripts.signalled or not waits):
+            self._has_ended = True
+            self._finish(time.monotonic() + _LINGER_SECONDS)
+
+    def _give_up(self, error: OSError | UserError) -> None:
+        self._result = self._result or JobEnded(1, f"no more runs were started: {explained(error)}")
+
+    def _start_next(self) -> bool:
+        """Whether the queue has moved."""
+        run = self._queue[0]
+        if not self._is_settled(run):
+            if self._free_slot() is None or not self._fits(run):
+                return False
+            with contextlib.ExitStack() as stack:
+                log = self._record.claim(run)
+                if log is None:
+                    self._elsewhere.append(run)
+                else:
+                    stack.callback(release, log)
+                self._record.refresh()
+                if log is not None and not self._is_settled(run):
+                    self._start(run, self._free_slot() or 0, log)
+                    stack.pop_all()
+        self._queue.popleft()
+        return True
+
+    def _free_slot(self) -> int | None:
+        """Runs may still hold smaller slots, from before memory was found to be short."""
+        slots, running = self._slots, self._running.values()
+        if sum(one.cores for one in running) > (len(slots.cpus) - 1) * slots.cores:
+            return None
+        busy = {cpu for one in running for cpu in one.cpus}
+        return next((index for index, cpus in enumerate(slots.cpus) if busy.isdisjoint(cpus or ())), None)
+
+    def _fits(self, run: int) -> bool:
+        memory, usages = self._memory, self._usages
+        # One that has run out of memory twice gets the node to itself.
+        if any(self._memory_failures[one] > 1 for one in (run, *(other.run for other in self._running.values()))):
+            return not usages
+        if not usages or memory.room(usages):
+            return True
+        if not memory.is_known(usages):
+            self._say_once("holding runs back until the first show how much memory they need; see --memory-per-run")
+        elif self._say_once("holding runs back for lack of memory", f": each needs {size(memory.need(usages))}"):
+            slots = self._sweep.slots(self._job, len(self._queue), at_once=len(usages))
+            if slots.cores > self._slots.cores:
+                self._use(slots)
+        return False
+
+    def _say_once(self, text: str, detail: str = "") -> bool:
+        if is_new := text not in self._said:
+            self._said.add(text)
+            self._say(text + detail)
+        return is_new
+
+    def _start(self, run: int, slot: int, log: int) -> None:
+        job, command = self._jobs[slot], self._sweep.command(run)
+        rank = job.plan.ranks[0]
+        rank = replace(rank, argv=(*rank.argv[: len(rank.argv) - len(command.args)], *command.args))
+        variables = {
+            "PYTHONUNBUFFERED": job.environ.get("PYTHONUNBUFFERED", "1"),
+            "CPULAUNCH_RUN": str(run),
+            DONE_FILE: self._done_file(run),
+            **{name: value for name, value in command.env if (name, value) not in self._sweep.template.env},
+        }
+        task = self._sweep.task and self._sweep.task[0]
+        place: Entry = {"host": own_name(job.environ), "cpus": cpulist.render(rank.share.cpus), "task": task}
+        place.update(exit_status=None, seconds=None)  # those of an earlier attempt
+        self._record.update(run, status=RUNNING, launch=self._sweep.launch, started=time.time(), **place)
+        start = partial(_execute_holding, log, rank, job.environment(rank, variables))
+        kills = oom_kills()
+        script = self._scripts.start(Command(f"run {run}", start, (None, log, log)), self._ended)
+        cores, cpus, usage = self._slots.cores, self._slots.cpus[slot] or (), Usage(script.first.pid)
+        self._running[script] = _Running(run, cores, cpus, log, usage, time.monotonic(), kills)
+        for running in self._running.values():
+            running.had_company |= len(self._running) > 1
+
+    def _done_file(self, run: int) -> str:
+        return os.path.abspath(self._record.log(run).removesuffix(".log") + ".done")
+
+    def _ended(self, script: Script) -> None:
+        running, sweep = self._running.pop(script), self._sweep
+        run, exit_status, peak = running.run, signals.shell_status(script.code), running.usage.peak
+        status = FAILED if exit_status else OK
+        # A script that saves on a signal exits with 0 too, and is unfinished unless it says otherwise.
+        was_signalled = self._scripts.signalled and (script.signalled or exit_status)
+        if was_signalled or self._supervisor.detector.pending() & signals.STOP_OR_WARNING:
+            status = OK if status == OK and os.path.exists(self._done_file(run)) else STOPPED
+        elif exit_status and (running.evicted or oom_kills() > running.oom_kills):
+            outcome = "it will start again" if running.had_company else "it does not fit even alone"
+            self._say(f"run {run} was killed for lack of memory; {outcome}")
+            if running.had_company:
+                status = STOPPED
+                self._memory_failures[run] += 1
+                self._queue.append(run)
+        if status != FAILED:
+            self._memory.peaks.append(peak)
+        seconds = round(time.monotonic() - running.began, 3)
+        fields: Entry = {"exit_status": exit_status, "seconds": seconds, "peak_bytes": peak, "pattern": None}
+        try:
+            if sweep.metric:
+                fields.update(metric=last_metric(self._record.log(run), sweep.metric), pattern=sweep.metric.pattern)
+            self._record.update(run, status=status, **fields)
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._done_file(run))
+        except OSError as error:
+            self._give_up(error)
+        release(running.log)
+        self._supervisor.call_later(_LINGER_SECONDS, partial(_kill_group, script.first.pid))
+        self._supervisor.post(self._dispatch)
+
+    def _finish(self, deadline: float) -> None:
+        others = self._supervisor.children
+        if time.monotonic() < deadline and tree.descendants(os.getpid(), sparing=others):
+            self._supervisor.call_later(0.02, partial(self._finish, deadline))
+        else:
+            tree.kill_descendants(sparing=others)
+            self._on_end(self._result or JobEnded(0))  # a failed run must not end the other nodes
+
+
+def describe(slots: Slots, job: Job) -> str:
+    """`job` is planned for one of them."""
+    accelerations = [note.text for note in job.plan.notes if note.code == "accelerations"]
+    cores = counted(slots.cores, "core") + ("" if slots.cpus[0] else ", not pinned")
+    parts = [f"{counted(len(slots.cpus), 'slot')} of {cores} ({slots.reason})", f"{job.plan.allocator} allocator"]
+    return ", ".join(parts + accelerations + ([f"profile {job.profile}"] if job.profile else []))
+
+
+def _execute_holding(log: int, rank: RankPlan, environ: dict[str, str]) -> None:
+    os.set_inheritable(log, True)  # so the lock outlasts a wrapper's `> file`
+    execute(rank.argv, environ, rank)
+
+
+def _kill_group(group: int) -> None:
+    """What a run has left behind would share the next run's cores."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
