@@ -48,7 +48,7 @@ def last_metric(path: str, pattern: re.Pattern[str]) -> float | None:
 
 def ranked(sweep: Sweep, record: Record, lower_is_better: bool) -> list[Entry]:
     """The best first. Only a run that has succeeded gets a rank."""
-    rows = []
+    rows: list[Entry] = []
     for run, parameters in sweep.runs.items():
         entry, status, metric = record.runs[run], record.status(run), None
         if status == RUNNING and not sweep.task:
