@@ -16,12 +16,13 @@ from cpulaunch.cluster.messages import JobEnded, Rendezvous
 from cpulaunch.errors import UserError, explained
 from cpulaunch.formatting import counted, size
 from cpulaunch.launch.execute import execute
-from cpulaunch.launch.ranks import oom_kills
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.scripts import Script, Scripts
 from cpulaunch.launch.supervisor import Supervisor
 from cpulaunch.model import RankPlan
 from cpulaunch.planner.slots import Slots
+from cpulaunch.probe.cgroups import Cgroups
+from cpulaunch.probe.root import Root
 from cpulaunch.process import signals, tree
 from cpulaunch.process.child import Command, allow_children
 from cpulaunch.schedulers.base import ARRAY_TASK
@@ -74,6 +75,7 @@ class Worker:
         self._elsewhere: list[int] = []  # runs that another process holds
         self._failed_before = {run: record.runs[run].get("started") for run in sweep.to_do if self._has_failed(run)}
         self._memory_failures = Counter[int]()
+        self._cgroups = Cgroups(Root())
         peaks = (record.runs[run].get("peak_bytes") for run in sweep.runs if record.status(run) == OK)
         self._memory = MemoryBudget(job.situation.grant.memory_limits, sweep.memory, filter(None, peaks))
         self._said: set[str] = set()
@@ -219,12 +221,15 @@ class Worker:
         place.update(exit_status=None, seconds=None)  # those of an earlier attempt
         self._record.update(run, status=RUNNING, launch=self._sweep.launch, started=time.time(), **place)
         start = partial(_execute_holding, log, rank, job.environment(rank, variables))
-        kills = oom_kills()
+        kills = self._oom_kills()
         script = self._scripts.start(Command(f"run {run}", start, (None, log, log)), self._ended)
         cores, cpus, usage = self._slots.cores, self._slots.cpus[slot] or (), Usage(script.first.pid)
         self._running[script] = _Running(run, cores, cpus, log, usage, time.monotonic(), kills)
         for running in self._running.values():
             running.had_company |= len(self._running) > 1
+
+    def _oom_kills(self) -> int:
+        return self._cgroups.oom_kills() or 0
 
     def _done_file(self, run: int) -> str:
         return os.path.abspath(self._record.log(run).removesuffix(".log") + ".done")
@@ -237,7 +242,7 @@ class Worker:
         was_signalled = self._scripts.signalled and (script.signalled or exit_status)
         if was_signalled or self._supervisor.detector.pending() & signals.STOP_OR_WARNING:
             status = OK if status == OK and os.path.exists(self._done_file(run)) else STOPPED
-        elif exit_status and (running.evicted or oom_kills() > running.oom_kills):
+        elif exit_status and (running.evicted or self._oom_kills() > running.oom_kills):
             outcome = "it will start again" if running.had_company else "it does not fit even alone"
             self._say(f"run {run} was killed for lack of memory; {outcome}")
             if running.had_company:
