@@ -5,7 +5,7 @@ from typing import Annotated, Optional
 import typer
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.settings import OPTIONS
+from cpulaunch.settings import OPTIONS, Settings
 from cpulaunch.settings.option import duration
 
 
@@ -32,10 +32,6 @@ def watch(
         seconds = None if length is None else duration(length)
     except ValueError as error:
         raise UserError(f"--for: {error}") from None
-    watch_process(
-        int(pid),
-        seconds,
-        None if report is None else OPTIONS["report"].read(report),
-        OPTIONS["watch_interval"].read(watch_interval),
-        OPTIONS["watch_log_every"].read(watch_log_every),
-    )
+    given = {"report": report, "watch_interval": watch_interval, "watch_log_every": watch_log_every}
+    settings = Settings(**{name: OPTIONS[name].read(text) for name, text in given.items() if text is not None})
+    watch_process(int(pid), seconds, settings)

@@ -8,15 +8,17 @@ from cpulaunch.doctor import checks, placement
 from cpulaunch.doctor.checks import FAIL, INFO, OK, WARN, Check
 from cpulaunch.launch.job import Job
 from cpulaunch.libraries import LIBRARIES
+from cpulaunch.probe.hardware import read_load
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.runtime import read_runtime
 
 SCHEMA = 1
+_LOAD_SECONDS = 0.5
 
 
 def examine(job: Job) -> list[Check]:
     on_linux = job.situation.machine.system == "linux"
-    load = checks.measure_load(job.situation.machine) if on_linux else {}  # first, while we add none
+    load = read_load(job.situation.machine, _LOAD_SECONDS) if on_linux else {}  # first, while we add none
     with ThreadPoolExecutor() as pool:
         processor = pool.submit(checks.processor, job.situation)
         runtime = pool.submit(read_runtime, Root(), job.python, job.environ, LIBRARIES)

@@ -15,7 +15,7 @@ from cpulaunch.formatting import counted, percent, size
 from cpulaunch.launch.hooks import has_pth_file, losses
 from cpulaunch.launch.job import Job
 from cpulaunch.libraries import install_hint, openmp_family
-from cpulaunch.model import Machine, Note, Runtime, Situation
+from cpulaunch.model import Note, Runtime, Situation
 from cpulaunch.planner.openmp import NAMES
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, THREAD_VARIABLES, users_threads
 from cpulaunch.probe.root import Root
@@ -136,7 +136,6 @@ def numactl(situation: Situation) -> Check:
 
 _ROOMY_BYTES = 1 << 30
 _ENOUGH_FILES = 4096
-_LOAD_SECONDS = 0.5
 
 
 def processor(situation: Situation) -> Check:
@@ -238,13 +237,6 @@ def open_files() -> Check:
     else:
         fix = "torch.multiprocessing.set_sharing_strategy('file_system') in the script, or fewer --workers"
     return Check("open files", WARN, f"limit {soft}; each tensor from a DataLoader worker holds one", fix)
-
-
-def measure_load(machine: Machine) -> dict[int, float]:
-    import psutil
-
-    # psutil lists the online CPUs in order, without their ids.
-    return {cpu: load / 100 for cpu, load in zip(sorted(machine.cpus), psutil.cpu_percent(_LOAD_SECONDS, percpu=True))}
 
 
 def other_load(situation: Situation, load: dict[int, float]) -> Check:

@@ -79,3 +79,11 @@ def _read_without_sysfs(system: str) -> tuple[Machine, Grant]:
     )
     cpus = frozenset(range(len(cores) * width))
     return Machine(cores, (NumaNode(0, cpus, True, {}),), system=system), Grant(cpus, cpus, frozenset({0}))
+
+
+def read_load(machine: Machine, seconds: float | None = None) -> dict[int, float]:
+    """The share of time that each CPU is busy: over the next `seconds`, or since this thread's last call."""
+    import psutil
+
+    # psutil lists the online CPUs in order, without their ids.
+    return {cpu: load / 100 for cpu, load in zip(sorted(machine.cpus), psutil.cpu_percent(seconds, percpu=True))}

@@ -36,7 +36,7 @@ class Tally:
     polls: float = 0  # at the main thread, in a job of several ranks
     polls_at_lock: float = 0  # it slept until another thread was done, as in a collective
     polls_at_rest: float = 0  # it slept on anything else: a timer, a file, a pipe from its workers
-    # The rest comes from the hook, under the names of its layout.
+    # The rest comes from the hook, under the names of its counters.
     steps: float = 0
     step_seconds: float = 0
     wait_seconds: float = 0
@@ -135,8 +135,7 @@ class Timeline:
         self._samples_in_last = 1
 
 
-@dataclass(frozen=True)
-class ThreadView:
+class ThreadView(NamedTuple):
     tid: int
     name: str
     cpu: int  # where it last ran
@@ -145,20 +144,16 @@ class ThreadView:
     demand: float  # share of recent time that it ran or wanted to
 
 
-@dataclass(frozen=True)
-class WorkerView:
+class WorkerView(NamedTuple):
     pid: int
     state: str  # busy, idle or disk
     cpu: int
     mask: frozenset[int]
-    load: float
 
 
-@dataclass(frozen=True)
-class LoopView:
+class LoopView(NamedTuple):
     """What the hook knows of a rank's training loop."""
 
-    steps: int
     recent: tuple[tuple[float, float], ...]  # seconds of a step, and those of them spent waiting for data
     threads: int
     script_threads: int  # what the script passed to torch.set_num_threads, or 0
@@ -171,8 +166,7 @@ class LoopView:
     shard_seconds: tuple[float, ...] = ()  # each one's recent time for a pass, under --split
 
 
-@dataclass(frozen=True)
-class RankView:
+class RankView(NamedTuple):
     """One rank at one moment."""
 
     rank: int

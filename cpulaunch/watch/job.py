@@ -1,10 +1,11 @@
-"""What is known of a job before it is sampled: the machine, its plan if it has one, and its quota."""
+"""What is known of a watched job: its machine, plan and quota, and the history of its samples."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -15,9 +16,12 @@ from cpulaunch.probe.hardware import read_hardware
 from cpulaunch.probe.root import Root
 from cpulaunch.process import tree
 from cpulaunch.watch import procfs
-from cpulaunch.watch.frames import RankView
+from cpulaunch.watch.frames import Frame, RankView, Sample, Timeline
 
 _MAX_COMMAND = 300
+_RECENT_SAMPLES = 30
+# Imports are serial and full of page faults. Without steps to go by, this much of a start is not judged.
+START_SECONDS = 15.0
 _DDP_CODE = re.compile(
     r"^[^#\n]*(init_process_group|DistributedDataParallel|Accelerator\(|TrainingArguments|strategy\s*=\s*.ddp)",
     re.MULTILINE,
@@ -79,6 +83,43 @@ class WatchedJob:
             return 0
         places = [thread.cpu for thread in view.active_threads] + [worker.cpu for worker in view.workers]
         return sum(cpu not in share.cpus for cpu in places)
+
+
+class History:
+    """In bounded memory, however long the job runs."""
+
+    def __init__(self, job: WatchedJob) -> None:
+        self.job = job
+        self.timeline = Timeline()
+        self.recent: deque[Frame] = deque(maxlen=_RECENT_SAMPLES)
+        self.views: dict[int, RankView] = {}  # now
+        self.working_views: dict[int, RankView] = {}  # the last ones from the midst of the work
+        self.seconds = 0.0
+        self.steps = 0
+
+    def add(self, sample: Sample) -> None:
+        frame = sample.frame
+        steps = max((int(tally.steps) for tally in frame.ranks.values()), default=0)
+        # A view counts once work has followed it, since the last one shows a job that is packing up.
+        if sample.views and (steps or not self.steps):
+            for rank, view in self.views.items():
+                kept = self.working_views.get(rank)
+                between_epochs = kept and kept.workers and not view.workers
+                if not between_epochs:
+                    self.working_views[rank] = view
+        self.views = sample.views
+        self.steps += steps
+        self.seconds = frame.start + frame.seconds
+        self.recent.append(frame)
+        self.timeline.append(frame)
+
+    def steady(self, frames: list[Frame]) -> list[Frame]:
+        """Those of `frames` that lie inside the training loop, without its start and its end."""
+        if not self.steps:
+            start = 0 if self.job.from_outside else START_SECONDS
+            return [frame for frame in frames if frame.start >= start and frame.ranks]
+        stepping = [index for index, frame in enumerate(frames) if frame.all_ranks.steps]
+        return frames[stepping[0] + 1 : stepping[-1]] if stepping else []
 
 
 def launched_job(job: Job) -> WatchedJob:

@@ -16,8 +16,7 @@ from cpulaunch.model import Core
 from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose import Verdict
 from cpulaunch.watch.frames import Frame, RankView, Tally, ratio, total
-from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob
+from cpulaunch.watch.job import History, WatchedJob
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _LABEL = 10

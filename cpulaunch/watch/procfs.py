@@ -1,8 +1,10 @@
-"""What /proc says about processes, threads and CPUs. Whatever has just ended reads as nothing."""
+"""What psutil does not tell: each thread's queueing, faults and mask, and where pages lie.
+
+Whatever has just ended reads as nothing.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections import Counter
@@ -23,13 +25,7 @@ class Thread(NamedTuple):
     user: float
     system: float
     minor_faults: int
-    major_faults: int
     rss_bytes: int
-
-
-class CpuTime(NamedTuple):
-    busy: float
-    total: float
 
 
 def read(path: str) -> str:
@@ -44,29 +40,19 @@ def available() -> bool:
     return bool(read("/proc/self/stat")) and hasattr(os, "sched_getaffinity")
 
 
-def _thread_ids(pid: int) -> list[int]:
-    try:
-        return sorted(int(name) for name in os.listdir(f"/proc/{pid}/task"))
-    except OSError:
-        return []
-
-
 def split_stat(text: str) -> tuple[str, list[str]]:
     """The name, which may hold spaces and brackets, and the fields from the state on."""
     head, _, tail = text.rpartition(")")
     return head.partition("(")[2], tail.split()
 
 
-def start_time(pid: int) -> str | None:
-    """Tells a running process from a later one with its id. None once it has ended."""
-    _, fields = split_stat(read(f"/proc/{pid}/stat"))
-    return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None
-
-
 def threads(pid: int) -> list[Thread]:
     """The process's threads, the main one first."""
-    found = [thread for tid in _thread_ids(pid) if (thread := _thread(pid, tid))]
-    return sorted(found, key=lambda thread: thread.tid != pid)
+    try:
+        tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda tid: (tid != pid, tid))
+    except OSError:
+        return []
+    return [thread for tid in tids if (thread := _thread(pid, tid))]
 
 
 def _thread(pid: int, tid: int) -> Thread | None:
@@ -82,41 +68,24 @@ def _thread(pid: int, tid: int) -> Thread | None:
     scheduler = [int(number) / 1e9 for number in read(f"{folder}/schedstat").split()]
     # Kernels built without scheduler statistics give no file, or zeros.
     run, queued = scheduler[:2] if any(scheduler) else (user + system, 0.0)
-    return Thread(
-        tid=tid,
-        name=name,
-        state=fields[0],
-        cpu=int(fields[36]),
-        mask=mask,
-        run=run,
-        queued=queued,
-        user=user,
-        system=system,
-        minor_faults=int(fields[7]),
-        major_faults=int(fields[9]),
-        rss_bytes=int(fields[21]) * PAGE_BYTES,
-    )
+    faults, rss_pages, cpu = int(fields[7]), int(fields[21]), int(fields[36])
+    return Thread(tid, name, fields[0], cpu, mask, run, queued, user, system, faults, rss_pages * PAGE_BYTES)
 
 
 def environ(pid: int) -> dict[str, str]:
     """The variables that the process started with; none for another user's process."""
-    pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0") if entry)
-    return {name: value for name, _, value in pairs}
+    import psutil
+
+    try:
+        return psutil.Process(pid).environ()
+    except psutil.Error:
+        return {}
 
 
 def disk_read_bytes(pid: int) -> int:
     """What the main thread read from storage. The process's own file would add its ended children."""
     match = re.search(r"^read_bytes: (\d+)", read(f"/proc/{pid}/task/{pid}/io"), re.MULTILINE)
     return int(match[1]) if match else 0
-
-
-def cpu_times() -> dict[int, CpuTime]:
-    times = {}
-    for cpu, numbers in re.findall(r"^cpu(\d+) (.*)", read("/proc/stat"), re.MULTILINE):
-        user, nice, system, idle, iowait, irq, softirq, steal = (int(n) / _TICKS for n in numbers.split()[:8])
-        busy = user + nice + system + irq + softirq + steal
-        times[int(cpu)] = CpuTime(busy, busy + idle + iowait)
-    return times
 
 
 def private_bytes_by_node(numa_maps: str) -> dict[int, int]:
@@ -141,9 +110,3 @@ def sleeps_in(pid: int) -> str:
     """The kernel function in which the main thread sleeps. Empty if it runs, or the kernel hides it."""
     place = read(f"/proc/{pid}/wchan")
     return "" if place == "0" else place
-
-
-def rename(name: str) -> None:
-    """Whoever looks for a job's Python passes over processes named cpulaunch-*."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
-        file.write(name)

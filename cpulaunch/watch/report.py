@@ -14,8 +14,7 @@ from cpulaunch.launch.job import Job
 from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose import Verdict
 from cpulaunch.watch.frames import Frame, RankView, Tally, ratio
-from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob
+from cpulaunch.watch.job import History, WatchedJob
 
 FORMAT = "cpulaunch-watch"  # near the top of both kinds of report
 SCHEMA = 1

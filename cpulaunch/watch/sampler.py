@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
-from cpulaunch._hook.telemetry.counters import local_rank
+from cpulaunch._hook.telemetry.counters import GAUGES, RING_STEPS, SUMS, VERSION, Counters, local_rank
+from cpulaunch.probe.hardware import read_load
 from cpulaunch.process import tree
 from cpulaunch.watch import procfs
-from cpulaunch.watch.counters import CounterFolder, Reading
-from cpulaunch.watch.frames import Frame, RankView, Sample, Tally, ThreadView, WorkerView, ratio
+from cpulaunch.watch.frames import Frame, LoopView, RankView, Sample, Tally, ThreadView, WorkerView, ratio
 from cpulaunch.watch.job import WatchedJob
 from cpulaunch.watch.procfs import Thread
 
@@ -35,20 +37,18 @@ class _Process:
     pid: int
     threads: list[Thread]
     environ: dict[str, str]
-    reading: Reading | None
+    counters: Counters | None
     rank: int | None
     disk_read_bytes: int
     gains: list[Thread] = field(default_factory=list)  # the threads, with counts since the last sample
 
     @property
     def is_worker(self) -> bool:
-        if self.reading and self.reading["worker_id"] >= 0:
-            return True
-        return self.threads[0].name == _WORKER_NAME
+        return bool(self.counters and self.counters.is_worker) or self.threads[0].name == _WORKER_NAME
 
     @property
     def importance(self) -> tuple[float, float]:
-        return (self.reading["steps"] if self.reading else 0, sum(thread.run for thread in self.threads))
+        return (self.counters.steps if self.counters else 0, sum(thread.run for thread in self.threads))
 
     def gained(self, name: str) -> float:
         return float(sum(getattr(thread, name) for thread in self.gains))
@@ -57,7 +57,7 @@ class _Process:
 def _since(now: Thread, before: Thread | None) -> Thread:
     if before is None or before.run > now.run:  # the id has passed to a new thread
         return now
-    names = ("run", "queued", "user", "system", "minor_faults", "major_faults")
+    names = ("run", "queued", "user", "system", "minor_faults")
     return now._replace(**{name: getattr(now, name) - getattr(before, name) for name in names})
 
 
@@ -67,22 +67,62 @@ def _worker_state(process: _Process, seconds: float) -> str:
     wanting = ratio(process.gained("run") + process.gained("queued"), seconds)
     if wanting >= 0.5:
         return "busy"
-    if main.state == "D" or (main.state == "S" and process.reading and process.reading["fetching"]):
+    if main.state == "D" or (main.state == "S" and process.counters and process.counters.fetching):
         return "disk"
     return "busy" if main.state == "R" else "idle"
 
 
+def _loop(counters: Counters) -> LoopView:
+    steps = int(counters.steps)
+    kept = range(max(0, steps - RING_STEPS + 1), steps)  # the oldest may be half overwritten
+    return LoopView(
+        recent=tuple(tuple(counters.recent[step % RING_STEPS]) for step in kept),
+        script_site=counters.script_site.decode(errors="replace"),
+        shard_seconds=tuple(counters.shard_seconds[: counters.shards]),
+        **{name: getattr(counters, name) for name in GAUGES},
+    )
+
+
+class CounterFolder:
+    """Where the hook keeps a counter file for each process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._previous: dict[Path, Counters] = {}
+
+    def collect(self) -> tuple[dict[int, Tally], dict[int, Counters]]:
+        """What each rank counted since the last call, and each live process's counters by its id.
+
+        The files of ended processes are read a last time and removed, as every epoch has new workers.
+        """
+        gains: dict[int, Tally] = {}
+        live: dict[Path, Counters] = {}
+        for path in sorted(self._folder.glob("*-*")):
+            with contextlib.suppress(OSError, ValueError):  # it is gone, or not yet written
+                ended = tree.parent(int(path.name.partition("-")[0])) is None
+                raw = path.read_bytes()
+                if ended:
+                    path.unlink()
+                now, before = Counters.from_buffer_copy(raw), self._previous.get(path, Counters())
+                if now.version == VERSION:
+                    gain = Tally(**{name: getattr(now, name) - getattr(before, name) for name in SUMS})
+                    gains[max(0, now.rank)] = gains.get(max(0, now.rank), Tally()) + gain
+                    live |= {} if ended else {path: now}
+        self._previous = live
+        return gains, {counters.pid: counters for counters in live.values()}
+
+
 class Sampler:
-    def __init__(self, pid: int, job: WatchedJob, counters: CounterFolder | None = None) -> None:
+    def __init__(self, pid: int, job: WatchedJob, counter_folder: Path | None = None) -> None:
         self._pid = pid
         self._job = job
-        self._counters = counters
+        self._counters = CounterFolder(counter_folder) if counter_folder else None
         self._threads: dict[int, Thread] = {}
         self._demand: dict[int, float] = {}
         self._disk_bytes: dict[int, int] = {}
         self._memory: dict[int, _Pages] = {}
         self._polled: dict[int, Tally] = {}  # by the trainer's pid, since the last sample
-        self._cpu_times = procfs.cpu_times()
+        read_load(job.machine)
         self._throttling = self._read_throttling()
         self._started = self._last = time.monotonic()
         if job.from_outside:
@@ -94,8 +134,8 @@ class Sampler:
         now = time.monotonic()
         frame = Frame(self._last - self._started, now - self._last)
         self._last = now
-        frame.ranks, readings = self._counters.collect() if self._counters else ({}, {})
-        processes = self._read_processes(readings)
+        frame.ranks, counters = self._counters.collect() if self._counters else ({}, {})
+        processes = self._read_processes(counters)
         self._update_demand(processes, frame.seconds)
         views = {}
         ranks = _by_rank(processes)
@@ -123,20 +163,20 @@ class Sampler:
             tally.polls_at_lock += "futex" in place
             tally.polls_at_rest += bool(place) and "futex" not in place
 
-    def _read_processes(self, readings: dict[int, Reading]) -> list[_Process]:
+    def _read_processes(self, counters_by_pid: dict[int, Counters]) -> list[_Process]:
         processes = []
         disk_bytes = {}
         for pid in tree.job_processes(self._pid):
             threads = procfs.threads(pid)
             if not threads:
                 continue
-            environ, reading = procfs.environ(pid), readings.get(pid)
+            environ, counters = procfs.environ(pid), counters_by_pid.get(pid)
             # A script that spawns its own ranks sets their variables later than /proc shows.
-            rank = int(reading["rank"]) if reading and reading["rank"] >= 0 else local_rank(environ)
+            rank = counters.rank if counters and counters.rank >= 0 else local_rank(environ)
             disk_bytes[pid] = procfs.disk_read_bytes(pid)
             read = max(0, disk_bytes[pid] - self._disk_bytes.get(pid, 0))
             gains = [_since(thread, self._threads.get(thread.tid)) for thread in threads]
-            processes.append(_Process(pid, threads, environ, reading, rank, read, gains))
+            processes.append(_Process(pid, threads, environ, counters, rank, read, gains))
         self._threads = {thread.tid: thread for process in processes for thread in process.threads}
         self._disk_bytes = disk_bytes
         return processes
@@ -156,17 +196,8 @@ class Sampler:
             ThreadView(t.tid, t.name, t.cpu, t.mask, min(1.0, ratio(t.run, seconds)), self._demand[t.tid])
             for t in trainer.gains
         )
-        workers = (
-            WorkerView(
-                p.pid,
-                _worker_state(p, seconds),
-                p.threads[0].cpu,
-                p.threads[0].mask,
-                ratio(p.gained("run"), seconds),
-            )
-            for p in members
-            if p.is_worker
-        )
+        mains = ((process, process.threads[0]) for process in members if process.is_worker)
+        workers = (WorkerView(p.pid, _worker_state(p, seconds), main.cpu, main.mask) for p, main in mains)
         return RankView(
             rank=rank,
             ranks=ranks,
@@ -175,7 +206,7 @@ class Sampler:
             workers=tuple(workers),
             rss_bytes=trainer.threads[0].rss_bytes,
             bytes_by_node=self._bytes_by_node(trainer.pid, trainer.threads[0].rss_bytes),
-            loop=trainer.reading.loop() if trainer.reading else None,
+            loop=_loop(trainer.counters) if trainer.counters else None,
             environ={name: trainer.environ[name] for name in _KEPT_VARIABLES if name in trainer.environ},
         )
 
@@ -192,10 +223,7 @@ class Sampler:
         return last.by_node
 
     def _add_machine_counts(self, frame: Frame) -> None:
-        before, self._cpu_times = self._cpu_times, procfs.cpu_times()
-        for cpu, now in self._cpu_times.items():
-            then = before.get(cpu, now)
-            frame.cpu_busy[cpu] = frame.seconds * ratio(now.busy - then.busy, now.total - then.total)
+        frame.cpu_busy = {cpu: load * frame.seconds for cpu, load in read_load(self._job.machine).items()}
         earlier, self._throttling = self._throttling, self._read_throttling()
         frame.quota_periods, frame.throttled_periods = (max(0, a - b) for a, b in zip(self._throttling, earlier))
 

@@ -11,7 +11,7 @@ from cpulaunch.formatting import clock, counted, percent, printable, size, time_
 from cpulaunch.watch.diagnose import MIN_SECONDS, MIN_STEPS, Verdict
 from cpulaunch.watch.diagnose.evidence import Finding
 from cpulaunch.watch.frames import Frame, Tally, ratio
-from cpulaunch.watch.history import START_SECONDS, History
+from cpulaunch.watch.job import START_SECONDS, History
 
 _WORKER_STATES = {"busy": "busy", "idle": "idle", "disk": "waiting for disk"}
 _WIDTH = 100

@@ -11,22 +11,24 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import psutil
+
 from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job
+from cpulaunch.process import tree
 from cpulaunch.process.signals import take_default_action
+from cpulaunch.settings import Settings
 from cpulaunch.watch import procfs, summary, terminal
-from cpulaunch.watch.counters import CounterFolder
 from cpulaunch.watch.diagnose import Verdict, judge
 from cpulaunch.watch.frames import Frame
-from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob, launched_job, running_job
+from cpulaunch.watch.job import History, WatchedJob, launched_job, running_job
 from cpulaunch.watch.report import checked_report_path, write_report
 from cpulaunch.watch.sampler import Sampler
 
 # Compute threads wait for each other, so CPU time taken from one is taken from all. However many
 # threads there are to read, the watcher sleeps at least this many times as long as it works,
-# unless it is asked to look more often than once a second.
+# unless it is asked to sample more often than once a second.
 _REST_PER_WORK = 100
 _JUDGE_EVERY = 3.0
 _FIRST_LOG_LINE = 15.0
@@ -80,26 +82,16 @@ class _LogLines:
 
 
 class Watcher:
-    def __init__(
-        self,
-        pid: int,
-        job: WatchedJob,
-        *,
-        counters: CounterFolder | None,
-        report: Path | None,
-        interval: float,
-        log_every: float,
-        fd: int | None,
-    ) -> None:
+    def __init__(self, job: WatchedJob, sampler: Sampler, settings: Settings, report: Path | None, fd: int | None):
         """`fd` gets the live view or the lines, and the verdict; with None only the report is made."""
         self._history = History(job)
-        self._sampler = Sampler(pid, job, counters)
+        self._sampler = sampler
         self._report = report
-        self._interval = interval
+        self._interval = settings.watch_interval
         self._fd = fd
         self._display: _LiveView | _LogLines | None = None
         if fd is not None:
-            self._display = _LiveView(fd) if terminal.is_screen(fd) else _LogLines(fd, log_every)
+            self._display = _LiveView(fd) if terminal.is_screen(fd) else _LogLines(fd, settings.watch_log_every)
 
     def run(self, is_over: Callable[[], bool], stop_signals: Collection[int] = ()) -> None:
         """Until `is_over()`, asked after each sleep and each SIGCONT, or until a signal of `stop_signals`."""
@@ -174,27 +166,21 @@ def _write(fd: int, text: str) -> None:
         os.write(fd, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
 
 
-def watch_process(pid: int, seconds: float | None, report: str | None, interval: float, log_every: float) -> None:
+def watch_process(pid: int, seconds: float | None, settings: Settings) -> None:
     """`cpulaunch watch PID`, through /proc alone: until the process ends, `seconds` have passed, or Ctrl-C."""
     if not procfs.available():
         raise UserError("watch needs Linux's /proc; run it on the Linux machine that runs the job")
-    start_time = procfs.start_time(pid)
-    if start_time is None:
+    process = None
+    with contextlib.suppress(psutil.Error, OverflowError):
+        process = psutil.Process(procfs.process_of(pid))
+    if process is None or tree.parent(pid) is None:
         raise UserError(f"no process {pid} runs on {os.uname().nodename}; find it with `pgrep -af python` on its node")
-    path = checked_report_path(report) if report else None
-    process = procfs.process_of(pid)
-    watcher = Watcher(
-        process,
-        running_job(process),
-        counters=None,
-        report=path,
-        interval=interval,
-        log_every=log_every,
-        fd=1,
-    )
+    report = checked_report_path(settings.report) if settings.report else None
+    job = running_job(process.pid)
+    watcher = Watcher(job, Sampler(process.pid, job), settings, report, fd=1)
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     watcher.run(
-        is_over=lambda: time.monotonic() >= deadline or procfs.start_time(pid) != start_time,
+        is_over=lambda: time.monotonic() >= deadline or tree.parent(process.pid) is None or not process.is_running(),
         stop_signals=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
     )
     watcher.conclude(None)
@@ -206,16 +192,8 @@ def watch_launch(job: Job, pid: int, counter_folder: Path | None, report: Path |
     To end it, write the job's exit status to `status_fd`, negative for a signal, and send SIGCONT.
     """
     _keep_out_of_the_way(job)
-    settings = job.settings
-    watcher = Watcher(
-        pid,
-        launched_job(job),
-        counters=CounterFolder(counter_folder) if counter_folder else None,
-        report=report,
-        interval=settings.watch_interval,
-        log_every=settings.watch_log_every,
-        fd=2 if settings.watch else None,
-    )
+    watched, fd = launched_job(job), 2 if job.settings.watch else None
+    watcher = Watcher(watched, Sampler(pid, watched, counter_folder), job.settings, report, fd)
     watcher.run(is_over=lambda: bool(select.select([status_fd], [], [], 0)[0]))
     status = os.read(status_fd, 16)
     watcher.conclude(int(status) if status else -signal.SIGKILL)
@@ -226,7 +204,7 @@ def _keep_out_of_the_way(job: Job) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
-    procfs.rename("cpulaunch-watch")
+    tree.rename("cpulaunch-watch")
     shares = [rank.share for rank in job.plan.ranks]
     spare = {cpu for share in shares for cpu in share.cpus} - {cpu for s in shares for cpu in s.compute_cpus}
     if spare:

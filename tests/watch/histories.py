@@ -3,8 +3,7 @@
 from cpulaunch.planner.build import make_plan
 from cpulaunch.settings import Settings
 from cpulaunch.watch.frames import Frame, LoopView, RankView, Sample, Tally, ThreadView, WorkerView
-from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob
+from cpulaunch.watch.job import History, WatchedJob
 from tests.machines import situation
 
 
@@ -28,7 +27,7 @@ def history(
 
 def _view(rank, share, workers, pages, loop):
     mask = frozenset(share.cpus)
-    defaults = {"steps": 100, "recent": ((0.1, 0.0), (0.3, 0.2)) * 50, "threads": share.threads}
+    defaults = {"recent": ((0.1, 0.0), (0.3, 0.2)) * 50, "threads": share.threads}
     defaults |= {"script_threads": 0, "script_site": "", "workers": workers, "prefetch": 2}
     defaults |= {"iterable": False, "persistent": False}
     return RankView(
@@ -36,7 +35,7 @@ def _view(rank, share, workers, pages, loop):
         ranks=1,
         pid=1000 + rank,
         threads=tuple(ThreadView(cpu, "python", cpu, mask, 1.0, 1.0) for cpu in share.compute_cpus),
-        workers=tuple(WorkerView(index, "busy", share.loader_cpus[0], mask, 1.0) for index in range(workers)),
+        workers=tuple(WorkerView(index, "busy", share.loader_cpus[0], mask) for index in range(workers)),
         rss_bytes=sum(pages.values()) or 1 << 30,
         bytes_by_node=pages,
         loop=None if loop is None else LoopView(**{**defaults, **loop}),

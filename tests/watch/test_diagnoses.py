@@ -15,8 +15,7 @@ from cpulaunch.watch import summary
 from cpulaunch.watch.diagnose import judge
 from cpulaunch.watch.diagnose.evidence import flag_values
 from cpulaunch.watch.frames import Tally
-from cpulaunch.watch.history import History
-from cpulaunch.watch.job import WatchedJob, _has_ddp_code
+from cpulaunch.watch.job import History, WatchedJob, _has_ddp_code
 from cpulaunch.watch.sampler import Sampler
 from tests.machines import machine, situation
 from tests.watch.histories import history, second

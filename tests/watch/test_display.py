@@ -100,7 +100,7 @@ def tmux(tmp_path):
             return subprocess.run(argv, env=env, check=True, capture_output=True, text=True).stdout
 
         run(
-            "new-watcher",
+            "new-session",
             "-d",
             "-x",
             "80",

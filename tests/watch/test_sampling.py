@@ -1,3 +1,4 @@
+import ctypes
 import os
 import random
 import subprocess
@@ -7,12 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cpulaunch._hook.telemetry import counters as layout
-from cpulaunch._hook.telemetry.counters import Counters
+from cpulaunch._hook.telemetry.counters import VERSION, new_counters
 from cpulaunch.process import tree
 from cpulaunch.watch import procfs
-from cpulaunch.watch.counters import CounterFolder
 from cpulaunch.watch.frames import Frame, Tally, Timeline, total
+from cpulaunch.watch.sampler import CounterFolder
 
 
 @given(st.text(max_size=15))
@@ -35,11 +35,7 @@ def test_a_process_that_has_ended_reads_as_nothing():
         assert process.pid in tree.job_processes(os.getpid())
         assert [thread.tid for thread in procfs.threads(process.pid)] == [process.pid]
         process.communicate(b"\n")
-    assert (procfs.start_time(process.pid), procfs.threads(process.pid), procfs.environ(process.pid)) == (
-        None,
-        [],
-        {},
-    )
+    assert (tree.parent(process.pid), procfs.threads(process.pid), procfs.environ(process.pid)) == (None, [], {})
 
 
 def test_a_timeline_stays_bounded_and_loses_nothing():
@@ -54,15 +50,15 @@ def test_a_timeline_stays_bounded_and_loses_nothing():
 
 
 def test_counts_are_read_once_and_the_files_of_ended_processes_go(tmp_path):
-    folder, counters = CounterFolder(tmp_path), Counters(str(tmp_path))
-    counters.add("steps", 3)
+    folder, counters = CounterFolder(tmp_path), new_counters(str(tmp_path))
+    counters.steps += 3
     (own,) = tmp_path.iterdir()
     (tmp_path / f"{2**30}-1").write_bytes(own.read_bytes())
     (tmp_path / f"{2**30}-2").write_bytes(b"half written")
     assert folder.collect()[0][0].steps == 6
-    counters.add("steps", 2)
+    counters.steps += 2
     gains, readings = folder.collect()
     assert (gains[0].steps, list(readings), list(tmp_path.iterdir())) == (2, [os.getpid()], [own])
-    assert own.stat().st_size == layout.FILE_BYTES
-    counters.set("version", layout.VERSION + 1)
+    assert own.stat().st_size == ctypes.sizeof(counters)
+    counters.version = VERSION + 1
     assert folder.collect() == ({}, {})

@@ -17,7 +17,7 @@ from ..patching import patch
 from ..safety import guarded
 from ..steps import on_backward, on_batch, on_step
 from .clocks import FetchClock, StepClock
-from .counters import Counters
+from .counters import SITE_BYTES, Counters, new_counters
 
 
 class _Process:
@@ -32,7 +32,7 @@ class _Process:
 
     @cached_property
     def counters(self) -> Counters:
-        return Counters(self.folder)
+        return new_counters(self.folder)
 
     @cached_property
     def steps(self) -> StepClock:
@@ -82,9 +82,8 @@ def _note_caller(count: int, caller: Any) -> None:
         not caller.f_globals.get("__name__", "").startswith("torch.")
         and sys.modules["torch"].get_num_threads() == count
     ):
-        _process.counters.set("script_threads", count)
-        _process.counters.set("script_line", caller.f_lineno)
-        _process.counters.set_text(os.path.basename(caller.f_code.co_filename))
+        site = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        _process.counters.script_threads, _process.counters.script_site = count, os.fsencode(site)[-SITE_BYTES:]
 
 
 def _noting_caller(inner: Any) -> Callable[..., Any]:

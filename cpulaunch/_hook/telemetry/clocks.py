@@ -10,9 +10,8 @@ from typing import Any
 
 from ..steps import progress
 from ..torch_internals import LoaderState
-from .counters import MAX_SHARDS, RING_START, RING_STEPS, SHARDS_START, SLOT, STALL_SECONDS, Counters
+from .counters import MAX_SHARDS, RING_STEPS, STALL_SECONDS, Counters
 
-_STEPS, _STEP_SECONDS, _WAIT_SECONDS = (SLOT[n] for n in ("steps", "step_seconds", "wait_seconds"))
 # More optimizer steps than this on one batch mean that no DataLoader feeds the loop.
 _OPTIMIZERS_PER_BATCH = 8
 _SLOW_SECONDS = 0.002
@@ -46,13 +45,14 @@ class StepClock:
 
     def model_called(self, shard_seconds: Sequence[float]) -> None:
         counters = self._counters
-        counters.add("split_passes" if shard_seconds else "whole_calls")
+        counters.whole_calls += not shard_seconds
         if shard_seconds:
-            counters.add("split_seconds", max(shard_seconds))
-            counters.add("shard_idle_seconds", max(shard_seconds) - sum(shard_seconds) / len(shard_seconds))
-            counters.set("shards", min(len(shard_seconds), MAX_SHARDS))
-            for place, seconds in enumerate(shard_seconds[:MAX_SHARDS], SHARDS_START):
-                counters.numbers[place] += (seconds - counters.numbers[place]) / _SHARD_MEMORY
+            counters.split_passes += 1
+            counters.split_seconds += max(shard_seconds)
+            counters.shard_idle_seconds += max(shard_seconds) - sum(shard_seconds) / len(shard_seconds)
+            counters.shards = min(len(shard_seconds), MAX_SHARDS)
+            for shard, seconds in enumerate(shard_seconds[:MAX_SHARDS]):
+                counters.shard_seconds[shard] += (seconds - counters.shard_seconds[shard]) / _SHARD_MEMORY
 
     def epoch_started(self, seconds: float) -> None:
         self._epoch_start_seconds = seconds
@@ -71,20 +71,20 @@ class StepClock:
         seconds = self._record(waited)
         self._since_slow += 1
         if waited > _SLOW_SECONDS and waited > seconds / 2:
-            self._counters.add("slow_batches")
-            self._counters.add("slow_in_rhythm", self._since_slow == workers)
+            self._counters.slow_batches += 1
+            self._counters.slow_in_rhythm += self._since_slow == workers
             self._since_slow = 0
             if waited >= STALL_SECONDS:
-                self._counters.add("stalls")
-                self._counters.add("stall_seconds", waited)
+                self._counters.stalls += 1
+                self._counters.stall_seconds += waited
 
     def _record_epoch_start(self, waited: float, workers: int) -> None:
         self._epoch_start_seconds = 0.0
         self._since_slow = 0
         seconds = self._record(waited)
         if seconds and workers:
-            self._counters.add("epochs")
-            self._counters.add("epoch_wait_seconds", min(waited, seconds))
+            self._counters.epochs += 1
+            self._counters.epoch_wait_seconds += min(waited, seconds)
 
     def _describe_loader(self, loader: LoaderState) -> None:
         """Publish the settings of the loader that gave most batches: training's, not validation's."""
@@ -92,10 +92,10 @@ class StepClock:
         counts[workers] = counts.get(workers, 0) + 1
         if counts[workers] > counts.get(self._main_workers, 0):
             self._main_workers = workers
-            self._counters.set("workers", workers)
-            self._counters.set("prefetch", loader.prefetch)
-            self._counters.set("iterable", loader.iterable)
-            self._counters.set("persistent", loader.persistent)
+            self._counters.workers = workers
+            self._counters.prefetch = loader.prefetch
+            self._counters.iterable = loader.iterable
+            self._counters.persistent = loader.persistent
 
     def _record(self, waited: float) -> float:
         """Close a step and return its length. The first one only starts the clock."""
@@ -108,19 +108,17 @@ class StepClock:
             return 0.0
         seconds = now - last
         waited = min(waited, seconds)
-        numbers = self._counters.numbers
-        place = RING_START + 2 * (int(numbers[_STEPS]) % RING_STEPS)
-        numbers[place] = seconds
-        numbers[place + 1] = waited
-        numbers[_STEP_SECONDS] += seconds
-        numbers[_WAIT_SECONDS] += waited
-        numbers[_STEPS] += 1
+        counters = self._counters
+        counters.recent[int(counters.steps) % RING_STEPS] = (seconds, waited)
+        counters.step_seconds += seconds
+        counters.wait_seconds += waited
+        counters.steps += 1
         return seconds
 
     def _publish_gauges(self) -> None:
         torch = sys.modules["torch"]
-        self._counters.set("threads", torch.get_num_threads())
-        self._counters.set("distributed", torch.distributed.is_available() and torch.distributed.is_initialized())
+        self._counters.threads = torch.get_num_threads()
+        self._counters.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 # Reading the queueing time takes system calls, so quick fetches are only sampled.
@@ -142,8 +140,7 @@ class FetchClock:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         worker = sys.modules["torch.utils.data"].get_worker_info()
-        if worker is not None:
-            counters.set("worker_id", worker.id)
+        counters.is_worker = worker is not None
         # A worker's helper threads work for the fetch; the trainer's other threads do not.
         self._cpu_clock = time.thread_time if worker is None else time.process_time
         self._quick_run = 0
@@ -155,7 +152,7 @@ class FetchClock:
         sampled = self._quick_run < _QUICK_STRIDE or self._quick_run % _QUICK_STRIDE == 0
         self._queued = _queued_seconds() if sampled else None
         self._cpu = self._cpu_clock()
-        self._counters.set("fetching", 1)
+        self._counters.fetching = 1
         self._started = time.perf_counter()
 
     def stop(self) -> None:
@@ -168,8 +165,8 @@ class FetchClock:
             blocked = seconds - cpu if seconds - cpu >= STALL_SECONDS else 0.0
         self._quick_run = self._quick_run + 1 if seconds < _QUICK_SECONDS else 0
         counters = self._counters
-        counters.set("fetching", 0)
-        counters.add("fetch_cpu_seconds", cpu)
-        counters.add("fetch_blocked_seconds", blocked)
-        counters.add("long_fetches", blocked >= STALL_SECONDS)
-        counters.add("fetches")
+        counters.fetching = 0
+        counters.fetch_cpu_seconds += cpu
+        counters.fetch_blocked_seconds += blocked
+        counters.long_fetches += blocked >= STALL_SECONDS
+        counters.fetches += 1

@@ -1,16 +1,19 @@
 """The counter file that one process of a watched job writes and the watcher reads.
 
-It is a fixed array of doubles, mapped into memory: a count costs no system call, and outlives a SIGKILL.
+It is mapped into memory: a count costs no system call, and outlives a SIGKILL.
 """
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import time
 from collections.abc import Mapping
 
-VERSION = 2
+VERSION = 3
+RING_STEPS, MAX_SHARDS, SITE_BYTES = 128, 64, 128
+STALL_SECONDS = 1.0  # a wait or a blocked fetch of at least this long is a stall
 
 # Only ever grow. The watcher adds their increases to the fields of the same name in its Tally.
 SUMS = (
@@ -32,39 +35,20 @@ SUMS = (
     "split_seconds",
     "shard_idle_seconds",
 )
-GAUGES = (
-    "version",
-    "pid",
-    "rank",
-    "threads",
-    "script_threads",
-    "script_line",
-    "distributed",
-    "workers",
-    "prefetch",
-    "iterable",
-    "persistent",
-    "worker_id",
-    "fetching",
-    "shards",
-)
-SLOT = {name: index for index, name in enumerate(GAUGES + SUMS)}
-
-# The latest steps as pairs (seconds, seconds of them spent waiting); step n is at n % RING_STEPS.
-RING_START = len(SLOT)
-RING_STEPS = 128
-# Each shard's recent time for a pass, under --split.
-SHARDS_START = RING_START + 2 * RING_STEPS
-MAX_SHARDS = 64
-NUMBER_BYTES = 8 * (SHARDS_START + MAX_SHARDS)
-# After the numbers: the name of the file that called torch.set_num_threads.
-TEXT_BYTES = 128
-FILE_BYTES = NUMBER_BYTES + TEXT_BYTES
-
-# A wait or a blocked fetch of at least this long is a stall.
-STALL_SECONDS = 1.0
-
+# The fields of the same name in the watcher's LoopView.
+GAUGES = ("threads", "script_threads", "distributed", "workers", "prefetch", "iterable", "persistent")
 _RANK_VARIABLES = ("LOCAL_RANK", "CPULAUNCH_INSTANCE", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
+
+class Counters(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("version", "pid", "rank", "is_worker", "fetching", "shards", *GAUGES)),
+        *((name, ctypes.c_double) for name in SUMS),
+        ("recent", ctypes.c_double * 2 * RING_STEPS),  # step n's seconds, and those spent waiting, at n % RING_STEPS
+        ("shard_seconds", ctypes.c_double * MAX_SHARDS),  # each one's recent time for a pass, under --split
+        ("script_site", ctypes.c_char * SITE_BYTES),  # FILE:LINE of the call of torch.set_num_threads
+    )
 
 
 def local_rank(environ: Mapping[str, str]) -> int | None:
@@ -76,34 +60,13 @@ def local_rank(environ: Mapping[str, str]) -> int | None:
     return None
 
 
-class Counters:
-    def __init__(self, folder: str) -> None:
-        self._bytes = memoryview(_map(folder))
-        self.numbers = self._bytes[:NUMBER_BYTES].cast("d")
-        self.set("pid", os.getpid())
-        rank = local_rank(os.environ)
-        self.set("rank", -1 if rank is None else rank)
-        self.set("worker_id", -1)
-        self.set("version", VERSION)
-
-    def set(self, name: str, value: float) -> None:
-        self.numbers[SLOT[name]] = value
-
-    def add(self, name: str, amount: float = 1) -> None:
-        self.numbers[SLOT[name]] += amount
-
-    def set_text(self, text: str) -> None:
-        encoded = os.fsencode(text)[-TEXT_BYTES:]
-        self._bytes[NUMBER_BYTES:] = encoded.ljust(TEXT_BYTES, b"\0")
-
-
-def _map(folder: str) -> mmap.mmap | bytearray:
+def new_counters(folder: str) -> Counters:
     """Without the folder (another node, a watcher that is gone) the counts go nowhere."""
+    rank = local_rank(os.environ)
+    counters = Counters(VERSION, os.getpid(), -1 if rank is None else rank)
     try:
-        with open(os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}"), "x+b") as file:
-            # Written out, not truncated to size: on a full disk a sparse page would raise SIGBUS later.
-            file.write(bytes(FILE_BYTES))
-            file.flush()
-            return mmap.mmap(file.fileno(), FILE_BYTES)
+        with open(os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}"), "x+b", buffering=0) as file:
+            file.write(counters)  # not truncated to size: on a full disk a sparse page would raise SIGBUS later
+            return Counters.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(counters)))
     except (OSError, ValueError):
-        return bytearray(FILE_BYTES)
+        return counters

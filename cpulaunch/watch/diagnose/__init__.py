@@ -9,7 +9,7 @@ from cpulaunch.watch.diagnose import hardware, loader
 from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence, flag_values
 from cpulaunch.watch.diagnose.ranks import straggler
 from cpulaunch.watch.frames import Frame, ratio, total
-from cpulaunch.watch.history import History
+from cpulaunch.watch.job import History
 
 MIN_SECONDS = 1.0
 MIN_STEPS = 3
