@@ -20,6 +20,7 @@ SUITES = (
     "memory",
     "startup",
     "ddp",
+    "allreduce",
     "nodes",
     "tuning",
     "verdicts",

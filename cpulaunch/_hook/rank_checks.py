@@ -19,6 +19,8 @@ EXIT_SOLO = 78  # EX_CONFIG
 # A script that gets this far without training is inference, and is left alone.
 _MAX_BATCHES, _MAX_EPOCHS, _MAX_BACKWARDS = 1000, 16, 1024
 _WATCHED_WEIGHTS, _MAX_NODES = 8, 2000
+_SILENT_STEPS = 8
+_WITHOUT_EDITS = "Or leave the script as it is, and use --split in place of --ddp"
 
 
 def _digest(batch: Any, total: int = 0) -> int:
@@ -70,9 +72,8 @@ def _advice() -> str:
     if "horovod" in sys.modules or "mpi4py" in sys.modules:
         return "If Horovod or mpi4py exchanges the gradients, pass --allow-solo-ranks"
     return (
-        "Call torch.distributed.init_process_group('gloo') and wrap the model in DistributedDataParallel; "
-        "or use --split, which needs no edit, --instances for independent copies, or --allow-solo-ranks if the "
-        "ranks cooperate in another way"
+        "Call torch.distributed.init_process_group('gloo') and wrap the model in DistributedDataParallel "
+        "(or use --instances for independent copies, or --allow-solo-ranks if the ranks cooperate in another way)"
     )
 
 
@@ -139,14 +140,37 @@ class _SoloCheck:
         if any(map(_is_parameter, changed)) or (changed and not any(map(_is_parameter, gc.get_objects()))):
             self.stop_rank("updated its weights")
 
-    def stop_rank(self, deed: str) -> None:
+    def stop_rank(self, action: str) -> None:
         self.end()
         if not sys.modules["torch"].distributed.is_initialized():
             say(
-                f"rank {os.environ['RANK']} {deed} without joining a process group, so each rank would train alone "
-                f"and overwrite the same checkpoint. {_advice()}"
+                f"rank {os.environ['RANK']} {action} without joining a process group, so each rank would train alone "
+                f"and overwrite the same checkpoint. {_advice()}. {_WITHOUT_EDITS}"
             )
             os._exit(EXIT_SOLO)  # no handler of the script may save a checkpoint
+
+
+class _ExchangeCheck:
+    """Many scripts join a group anywhere, but use DDP only on a GPU. It only warns, as local SGD looks the same."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.calls: int | None = None
+        self.end = on_step(self.stepped)
+
+    def stepped(self, optimizer: Any) -> None:
+        shared = sys.modules.get(f"{__package__}.collectives")
+        calls, self.steps = internals.gloo_calls(), self.steps + 1
+        if calls is None or (shared and shared.was_used()) or self.calls not in (None, calls):
+            self.end()
+        elif self.steps > _SILENT_STEPS:
+            self.end()
+            say(
+                f"rank 0 took {_SILENT_STEPS} steps without exchanging anything, so each rank may be training alone. "
+                "Wrap the model in DistributedDataParallel, also where there is no GPU (or use --allow-solo-ranks "
+                f"if the ranks exchange later). {_WITHOUT_EDITS}"
+            )
+        self.calls = calls
 
 
 class _BatchCheck:
@@ -177,3 +201,5 @@ def install(config: dict[str, Any]) -> None:
         _BatchCheck()
         if not config["solo"]:
             _SoloCheck()
+        if not config["solo"] and os.environ.get("RANK") == "0":
+            _ExchangeCheck()

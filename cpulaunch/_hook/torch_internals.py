@@ -90,6 +90,15 @@ def gloo_backend(group: Any) -> Any:
     return backend if type(backend).__name__ == "ProcessGroupGloo" else None
 
 
+def gloo_calls() -> int | None:
+    """How many collectives, sends and receives this rank has begun. None without a group, or with another backend."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    backends = [gloo_backend(group) for group in c10d._world.pg_map] if c10d else []
+    if not backends or None in backends:
+        return None
+    return sum(int(backend._get_sequence_number_for_group()) for backend in backends)
+
+
 def timeout_seconds(group: Any) -> float:
     return float(gloo_backend(group).options._timeout.total_seconds())
 

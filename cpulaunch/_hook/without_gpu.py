@@ -14,18 +14,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_DEVICE = 'take the device from `"cuda" if torch.cuda.is_available() else "cpu"`'
 # A pattern of an error's text or of the failing line, and what to change.
 _FIXES = (
-    (r"cuda\.set_device", "call torch.cuda.set_device only `if torch.cuda.is_available()`"),
+    (r"\.set_device", f"call torch.cuda.set_device only on a GPU, {_DEVICE}, and give DDP no device_ids"),
     (r"device_ids and output_device", "give DistributedDataParallel no device_ids or output_device"),
     (r"SyncBatchNorm.* GPU", "leave out convert_sync_batchnorm"),
     (r"gpu backend|CUDAAccelerator", "give Lightning accelerator='cpu'"),
-    (r"\bdevice_id\b", "give init_process_group no device_id"),
+    (r"init_process_group.*device_id|device_id parameter", "give init_process_group no device_id"),
     (r"(?i)\bnccl\b|\bgloo\b.* support|cannot use .* with gloo", "use the gloo backend, and only what it supports"),
-    (
-        r"(?i)\bcuda\b|NVIDIA|\bGPUs?\b|an accelerator",
-        'take the device from `"cuda" if torch.cuda.is_available() else "cpu"`',
-    ),
+    (r"(?i)\bcuda\b|NVIDIA|\bGPUs?\b|an accelerator|accelerator device", f"{_DEVICE}, and give DDP no device_ids"),
 )
 _told = False
 
@@ -79,16 +77,23 @@ def _explain_error() -> None:
     # A path or a key may hold any word.
     if error is None or isinstance(error, (OSError, LookupError)) or torch is None or torch.cuda.is_available():
         return
+    import linecache
     import re
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
     libraries = ("-packages" + os.sep, os.path.dirname(__file__), os.path.dirname(torch.__file__ or ""))
     place = next((frame for frame in reversed(frames) if not any(part in frame.filename for part in libraries)), None)
-    in_cuda = bool(frames) and os.path.join("torch", "cuda", "") in frames[-1].filename
-    if not (in_cuda or any(re.search(pattern, str(error)) for pattern, _ in _FIXES)):
-        return
-    text = f"{error} {place.line if place else ''} {'cuda' * in_cuda}"
-    fix = next(fix for pattern, fix in _FIXES if re.search(pattern, text))
-    where = f"{os.path.basename(place.filename)}:{place.lineno}" if place else "the script"
-    say(f"{where} needs a GPU, and there is none. To train on CPUs with gloo, {fix}")
+    nearby = linecache.getlines(place.filename)[: place.lineno][-4:] if place else []
+    line = "".join(nearby[-1:])
+    needs_gpu = (
+        any(re.search(pattern, str(error)) for pattern, _ in _FIXES)
+        or (frames and re.search(r"torch.(cuda|accelerator).", frames[-1].filename))
+        # Errors that do not name the GPU: a count of 0, a failed assertion, an accelerator that is None.
+        or (isinstance(error, (ZeroDivisionError, AssertionError)) and re.search(r"torch\.(cuda|accelerator)\.", line))
+        or ("None" in str(error) and "current_accelerator()" in "".join(nearby))
+    )
+    if needs_gpu:
+        fix = next(fix for pattern, fix in _FIXES if re.search(pattern, f"{error} {line} GPU"))
+        where = f"{os.path.basename(place.filename)}:{place.lineno}" if place else "the script"
+        say(f"{where} needs a GPU, and there is none. To train on CPUs with gloo, {fix}")

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch.settings import AREAS, OPTIONS
+from cpulaunch.settings.accelerations import FAST
 from cpulaunch.settings.option import Option
 
 _INTRODUCTION = """\
@@ -26,18 +27,21 @@ Examples:
   cpulaunch --ddp train.py          one DDP rank per socket, instead of torchrun
   cpulaunch --watch train.py        see why a job is slow
   cpulaunch tune train.py           find the fastest settings, and keep them
+  cpulaunch sweep --param lr=0.1,0.01 train.py --lr {lr}
+                                    many runs, each on cores of its own
   cpulaunch batch --walltime 24h --requeue 6 --submit train.py
                                     a week of training in jobs of a day"""
 _MAIN_FLAGS = (
-    *("--fast", "--ddp", "--threads", "--sockets", "--workers"),
-    *("--allocator", "--watch", "--requeue", "--dry-run", "--quiet"),
+    *("--fast", "--split", "--ddp", "--threads", "--sockets"),
+    *("--workers", "--watch", "--requeue", "--dry-run", "--quiet"),
 )
 _TOPICS = {
     "Placement": "Cores and memory",
     "Ranks": "Several ranks",
     "Nodes": "Several nodes",
-    "Accelerations": "Accelerations and DataLoaders",
+    "Accelerations": "Other accelerations, and DataLoaders",
 }
+_FAST_TOPIC = "Parts of --fast (each works alone; --no-NAME leaves one out)"
 _ARGUMENTS = {"topo": "", "watch": " PID", **dict.fromkeys(("plan", "env", "doctor"), " [SCRIPT [ARGS]...]")}
 _TEXT_COLUMN, _MAX_WIDTH = 28, 110
 
@@ -83,11 +87,11 @@ def of_command(name: str, command: Any, takes_launch_flags: bool) -> str:
 
 
 def _launch_rows() -> list[Row]:
-    rows = [
-        Row(_TOPICS.get(area.__name__, area.__name__), option.flag, _label(option), option.help)
-        for area in AREAS
-        for option in map(OPTIONS.__getitem__, area.__dataclass_fields__)
-    ]
+    rows = []
+    for area in AREAS:
+        for name in area.__dataclass_fields__:
+            topic = _FAST_TOPIC if name in ("fast", *FAST) else _TOPICS.get(area.__name__, area.__name__)
+            rows.append(Row(topic, OPTIONS[name].flag, _label(OPTIONS[name]), OPTIONS[name].help))
     return [*rows, *_TARGET_ROWS]
 
 

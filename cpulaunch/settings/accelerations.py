@@ -24,7 +24,7 @@ FAST = (
 
 @dataclass(frozen=True)
 class Accelerations:
-    fast: bool = option(False, switch, "Turn on those that follow, down to bf16. Keeps fp32 and the batch size.")
+    fast: bool = option(False, switch, "Use faster operators and optimizers. Keeps fp32 and the batch size.")
     # None follows `fast`, so that `--fast --no-channels-last` works.
     channels_last: bool | None = option(None, switch, "Run convolutions in the channels-last layout.")
     fused_optimizer: bool | None = option(None, switch, "Use the fused kernels of Adam, AdamW, SGD, Adagrad.")

@@ -1,4 +1,4 @@
-"""What watching costs, whether its memory stays flat, and what the advised flag gains."""
+"""What watching costs, whether its memory stays flat, and what the advised flag gains. --only names parts."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ ON_TERMINAL = (sys.executable, "-c", _SPAWN, "sh", "-c", 'stty rows 40 cols 120;
 
 
 def run(options: Options) -> None:
-    throughput(options)
-    watcher_cpu()
-    million_steps()
-    advised_flag(options)
+    for part in (throughput, watcher_cpu, million_steps, advised_flag):
+        if not options.only or part.__name__ in options.only:
+            part(options)
 
 
 def throughput(options: Options) -> None:
-    """On the model with the shortest steps, where the hook weighs most."""
+    """On the model with the shortest steps, where the hook weighs most.
+
+    An upper bound: the watcher's timer goes on while its variant is stopped, so it samples more often for each step.
+    """
     variants = {
         "unwatched": Variant(CPULAUNCH),
         "--watch in a log": Variant((*CPULAUNCH, "--watch")),
@@ -46,7 +48,7 @@ def _child(launcher: subprocess.Popen, name: str) -> psutil.Process:
     raise SystemExit(f"the launch ended before {name} was seen")
 
 
-def watcher_cpu() -> None:
+def watcher_cpu(options: Options) -> None:
     """A finer measure than throughput, which is noisy."""
     command = [*ON_TERMINAL, *CPULAUNCH, "--watch", *workload("loader"), "--seconds", "11"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as launcher:
@@ -62,8 +64,8 @@ def watcher_cpu() -> None:
         print(f"\nWith the live view, the watcher uses {(nanoseconds() - before) / 7e9:.2%} of one CPU.")
 
 
-def million_steps() -> None:
-    """The watcher looks 20 times as often as usual, so that its timeline fills and is compacted."""
+def million_steps(options: Options) -> None:
+    """The watcher samples 20 times as often as usual, so that its timeline fills and is compacted."""
     script = [str(WORKLOADS / "tiny_steps.py"), "--steps"]
     unwatched = run_once([*CPULAUNCH, *script, str(STEPS // 10)])["us_per_step"]
     watched = run_once([*CPULAUNCH, "--watch", *script, str(STEPS // 10)])["us_per_step"]

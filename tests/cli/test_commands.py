@@ -74,6 +74,10 @@ def test_help_leads_with_examples_and_lists_every_flag_once(launch):
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
     assert all(listed.count(option.flag) == 1 for option in OPTIONS.values())
     assert re.search(r"^  --fast {3,}[A-Z]", text, re.MULTILINE)  # a switch shows no value
+    assert "<bool>" not in text
+    assert (
+        text.index("Parts of --fast") < text.index("--shm-allreduce") < text.index("Other acc") < text.index("--bf16")
+    )
     assert max(map(len, text.splitlines())) <= 80
 
 

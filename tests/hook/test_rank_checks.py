@@ -10,7 +10,7 @@ import pytest
 
 SETUP = """
 from cpulaunch._hook import patching, rank_checks, without_gpu
-rank_checks._BatchCheck(), rank_checks._SoloCheck(), without_gpu.install()
+rank_checks._BatchCheck(), rank_checks._SoloCheck(), rank_checks._ExchangeCheck(), without_gpu.install()
 net, x = nn.Linear(4, 4), torch.ones(2, 4)
 group = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
 """
@@ -72,6 +72,12 @@ NOT_ALONE = {
         assert len(digests) == 1
         assert not any("__next__" in target for target in patching.applied())
     """,
+    "averages_by_hand": """
+        dist.init_process_group("gloo", **group)
+        for _ in range(12):
+            dist.all_reduce(x)
+            torch.optim.SGD(net.parameters(), 0.1).step()
+    """,
     "left_its_group": """
         dist.init_process_group("gloo", **group)
         dist.destroy_process_group()
@@ -93,6 +99,10 @@ NEEDS_GPU = {
         "dist.init_process_group('nccl', **group); nn.parallel.DistributedDataParallel(net, [0])",
         "no device_ids",
     ),
+    "counted": ("device = 1 % torch.cuda.device_count()", "take the device from"),
+    "asserted": ("assert torch.cuda.is_available()", "take the device from"),
+    "accelerator": ("dist.get_default_backend_for_device(torch.accelerator.current_accelerator())", "take the"),
+    "by_index": ("net.to(0)", "take the device from"),
     "device_id": ("dist.init_process_group('nccl', device_id=torch.device('cuda', 0), **group)", "no device_id"),
 }
 OTHERS = {
@@ -106,6 +116,12 @@ OTHERS = {
         net.to(device)
     """,
     "unrelated_error": "open('runs/cuda/config')",
+    "unrelated_error_beside_a_device": "net(torch.ones(3).to('cuda' if torch.cuda.is_available() else 'cpu'))",
+    "ddp_only_on_a_gpu": """
+        dist.init_process_group("nccl", **group)
+        for _ in range(20):
+            torch.optim.SGD(net.parameters(), 0.1).step()
+    """,
 }
 
 
@@ -128,6 +144,12 @@ def test_ranks_that_update_weights_alone_are_stopped_with_advice_for_their_frame
         status, err = ran[name]
         assert status == 78, (name, err)
         assert ("devices=3, num_nodes=2" if name == "lightning" else "init_process_group('gloo')") in err
+        assert "use --split" in err
+
+
+def test_ranks_that_join_a_group_and_never_use_it_get_a_warning(ran):
+    status, err = ran["ddp_only_on_a_gpu"]
+    assert (status, err.count("without exchanging anything")) == (0, 1), err
 
 
 def test_inference_runs_on_and_stops_being_checked(ran):
@@ -146,7 +168,7 @@ def test_an_error_that_needs_a_gpu_ends_with_its_line_and_fix(ran):
         assert status == 1, (name, err)
         assert f"cpulaunch: case_{name}.py:1 needs a GPU" in err.splitlines()[-1], err
         assert fix in err.splitlines()[-1]
-    assert "cpulaunch:" not in ran["unrelated_error"][1]
+    assert "cpulaunch:" not in ran["unrelated_error"][1] + ran["unrelated_error_beside_a_device"][1]
 
 
 def test_a_parameter_server_over_rpc_is_not_alone_and_nccl_becomes_gloo_in_real_ranks(launch):
@@ -169,4 +191,4 @@ def test_a_parameter_server_over_rpc_is_not_alone_and_nccl_becomes_gloo_in_real_
     run = launch("--ddp", 2, "job.py", script=script, env={"TP_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""})
     assert (run.status, run.value("weights"), run.value("world1")) == (1, [-1, -3, -6], 2)
     assert "needs a GPU, and there is none" in run.err
-    assert run.err.count("using gloo") == 1
+    assert [line[:3] for line in run.err.splitlines() if line.startswith("[") and "using gloo" in line] == ["[0]"]

@@ -7,21 +7,21 @@ from cpulaunch.watch.job import History, WatchedJob
 from tests.machines import situation
 
 
-def history(
-    hardware, use, workers=0, settings=None, outside=False, command="train.py", pages=None, ddp_code=True, **loop
-):
+def history(hardware, use, workers=0, settings=None, outside=False, command="train.py", pages=None, job=None, **loop):
     """Ten seconds of a job. `use` is one second of a rank, or a function from its rank to that."""
     plan = make_plan(situation(hardware), settings or Settings())
     shares = {rank.local_rank: rank.share for rank in plan.ranks}
     flags = tuple(settings.flags()) if settings else ()
-    seen = History(WatchedJob(command, hardware, {} if outside else shares, flags=flags, has_ddp_code=ddp_code))
+    job = {"has_ddp_code": True, **(job or {})}
+    seen = History(WatchedJob(command, hardware, {} if outside else shares, flags=flags, **job))
     tallies = {rank: use(rank) if callable(use) else use for rank in shares}
     views = {
         rank: _view(rank, share, workers, pages or {}, None if outside else {"distributed": len(shares) > 1, **loop})
         for rank, share in shares.items()
     }
+    periods = (10, 5) if "cpu_quota" in job else (0, 0)  # half of them throttled
     for second in range(10):
-        seen.add(Sample(Frame(second, 1, tallies, dict.fromkeys(hardware.cpus, 0.5)), views))
+        seen.add(Sample(Frame(second, 1, tallies, dict.fromkeys(hardware.cpus, 0.5), *periods), views))
     return seen
 
 

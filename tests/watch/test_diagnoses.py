@@ -3,12 +3,14 @@
 import os
 import random
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from cpulaunch._hook.telemetry.counters import SUMS
 from cpulaunch.cli.invocation import parse
-from cpulaunch.model import NumaNode
+from cpulaunch.model import NumaNode, Runtime
 from cpulaunch.planner.build import make_plan
 from cpulaunch.settings import Settings
 from cpulaunch.watch import summary
@@ -26,13 +28,18 @@ SMT = machine(sockets=1, cores=28, threads=2)
 TWO_SOCKETS = machine(sockets=2, cores=8, threads=1)
 
 
+def warnings(seen, given):
+    """Of a plan on the job's machine, which has tcmalloc."""
+    known = situation(seen.job.machine, runtime=Runtime(libraries={"tcmalloc": "/lib"}, glibc=(2, 36)))
+    return {note.code for note in make_plan(known, Settings(**given)).notes if note.warning} - {"several-sockets"}
+
+
 def found(seen):
     """Each finding's flags by its code. All of them must give a plan on that machine."""
     verdict = judge(seen, seen.timeline.frames)
     assert verdict.judged
     for finding in verdict.findings:
-        given = parse([*finding.flags.split(), "train.py"], {})[0].given
-        make_plan(situation(seen.job.machine), Settings(**given))
+        warnings(seen, parse([*finding.flags.split(), "train.py"], {})[0].given)
     return {finding.code: finding.flags for finding in verdict.findings}
 
 
@@ -141,6 +148,7 @@ def test_one_process_over_two_sockets_gets_a_note():
     seen = history(TWO_SOCKETS, second(16), pages={0: 9 << 30, 1: 1 << 30})
     assert found(seen) == {}
     assert "spans 2 sockets" in text(seen)
+    assert "--split, --ddp socket or --sockets 0 is often faster" in text(seen)
 
 
 def test_real_pages_are_remote_for_cpus_said_to_be_on_another_node():
@@ -182,41 +190,81 @@ def test_where_the_cpus_hold_fewer_workers_than_would_keep_up_only_the_advised_c
     assert "2 workers" not in text(seen)
 
 
-def test_advice_agrees_with_itself_and_changes_something():
-    chance, advised = random.Random(0), 0
-    for _ in range(150):
-        hardware = chance.choice([machine(1, 2, 1), SMALL, SMT, TWO_SOCKETS])
-        settings = Settings(ddp=chance.choice([None, 2]), fast=chance.random() < 0.5)
-        workers, ddp_code = chance.choice([0, 1, 2, 4, 12]), bool(settings.ddp) or chance.random() < 0.5
-        uses = [
-            second(
-                chance.choice([1, 1, 2, 8]),
-                workers,
-                waiting=chance.choice([0, 0.3, 0.7]),
-                batch_cpu=chance.choice([0.001, 0.05, 0.4]),
-                batch_blocked=chance.choice([0, 0, 0.3]),
-                worker_queued=chance.choice([0, workers]),
-            )
-            for _ in range(2)
-        ]
-        seen = history(hardware, uses.__getitem__, workers, settings, ddp_code=ddp_code)
-        flags = [pair for flags in found(seen).values() for pair in flag_values(flags).items()]
-        words = text(seen)
-        assert len(set(flags)) == len(dict(flags)), words
-        for count in re.findall(r"(\d+) workers? would keep up|loader (\d+) worker|--workers (\d+)", words):
-            assert "".join(count) == dict(flags)["--workers"], words
-            advised += 1
-        assert f"--workers {workers}" not in found(seen).values(), words
+def random_second(chance, workers):
+    pick = chance.choice
+    rare = [
+        {"stalls": 0.5, "stall_seconds": 0.6, "long_fetches": 0.5},
+        {"epochs": min(workers, 1), "epoch_wait_seconds": 0.3},
+        {"trainer_user": 0.5, "trainer_system": 0.5, "minor_faults": 300_000},
+        {"worker_disk_seconds": 0.9 * workers},
+        {"main_run": 0.3},
+    ]
+    return second(
+        pick([1, 1, 2, 8]),
+        workers,
+        waiting=pick([0, 0.3, 0.7]),
+        batch_cpu=pick([0.001, 0.05, 0.4]),
+        batch_blocked=pick([0, 0, 0.3]),
+        worker_queued=pick([0, workers]),
+        trainer_queued=pick([0, 0, 1]),
+        **{name: count for counts in rare if chance.random() < 0.15 for name, count in counts.items()},
+    )
+
+
+def random_history(chance):
+    """And the settings of its launch."""
+
+    def some(**values):
+        return {name: value for name, value in values.items() if chance.random() < 0.25}
+
+    hardware = chance.choice([machine(1, 4, 1), SMALL, SMT, TWO_SOCKETS])
+    workers, outside = chance.choice([0, 1, 2, 4, 12, 40]), chance.random() < 0.2
+    given = some(ddp=2, fast=True, threads=1, loader_cores=1, workers=workers, force_threads=True, affinity="none")
+    loop = some(iterable=True, persistent=True, prefetch=chance.choice([8, 64]), threads=64)
+    loop |= {"script_threads": 64, "script_site": "train.py:1"} if "threads" in loop else {}
+    job = {"has_ddp_code": "ddp" in given or chance.random() < 0.5, **some(cpu_quota=2, allocator="glibc")}
+    uses = [random_second(chance, workers) for _ in range(2)]
+    if outside:
+        uses = [replace(use, **dict.fromkeys(SUMS, 0)) for use in uses]
+    return history(hardware, uses.__getitem__, workers, Settings(**given), outside, job=job, **loop), given
+
+
+def assert_consistent(seed):
+    """Returns the codes of the findings."""
+    seen, given = random_history(random.Random(seed))
+    advised, words, view = found(seen), f"{seed}: {text(seen)}", seen.views[0]
+    pairs = [pair for flags in advised.values() for pair in flag_values(flags).items()]
+    flags = dict(pairs)
+    assert len(set(pairs)) == len(flags), words
+    counts = r"(\d+) workers? would keep up|(?:loader|need:) (\d+) worker|--workers (\d+)|to (\d+) in|(\d+) would do"
+    assert len({"".join(count) for count in re.findall(counts, words)}) <= 1, words
+    assert not ("idle-workers" in advised and advised.keys() & {"starved-loader", "slow-storage"}), words
+    assert not (view.loop and view.loop.iterable and "--workers" in flags), words
+
+    unchanged = {f"--workers {len(view.workers)}", "--fast" * given.get("fast", False)} - {""}
+    if view.loop:
+        unchanged |= {f"--prefetch {view.loop.prefetch}", f"--threads {view.loop.threads}"}
+        assert int(flags.get("--prefetch", 64)) >= view.loop.prefetch, words
         assert "--watch" not in words
-        assert ddp_code or "--ddp" not in words
-        assert not (settings.fast and "--fast" in words)
-    assert advised > 50
+    assert not unchanged & set(advised.values()), words
+    assert seen.job.has_ddp_code or "--ddp" not in words
+    assert not (given.get("fast") and "--fast" in words)
+
+    # All of the advice, added to the command, is a launch that gives no new warning.
+    added = parse([*" ".join(advised.values()).split(), "train.py"], {})[0].given
+    assert warnings(seen, {**given, **added}) <= warnings(seen, given), words
+    return list(advised)
+
+
+def test_advice_agrees_with_itself_and_changes_something():
+    codes = Counter(code for seed in range(400) for code in assert_consistent(seed))
+    assert len(codes) >= 10, codes
 
 
 def test_ranks_are_advised_only_to_a_script_with_ddp_code(tmp_path):
     use = second(1.1)
     assert found(history(SMALL, use)) == {"serial-phase": "--ddp 4"}
-    assert found(history(SMALL, use, ddp_code=False)) == {"serial-phase": "--fast"}
+    assert found(history(SMALL, use, job={"has_ddp_code": False})) == {"serial-phase": "--fast"}
     (tmp_path / "plain.py").write_text("import torch  # no init_process_group here")
     (tmp_path / "ranks.py").write_text("import torch\ntorch.distributed.init_process_group()")
     shown = [_has_ddp_code(["python", name, "ranks.py"], str(tmp_path)) for name in ("plain.py", "ranks.py", "no.py")]

@@ -35,6 +35,10 @@ def install() -> None:
     patch("collectives", internals.REGISTER_BUILTIN_COMM_HOOK, _passing_on)
 
 
+def was_used() -> bool:
+    return any(shared.calls for shared in _groups.values())
+
+
 def _stays_with_gloo(reason: object) -> None:
     notices.tell(f"--shm-allreduce: using gloo, since {reason}")
 

@@ -139,19 +139,19 @@ class SharedGroup:
         self._barrier = barrier.Barrier(address + _numbers_bytes(size), rank, size)
         self._layouts: dict[tuple[Any, int, int], _Layout] = {}
         self._busy = threading.Lock()
-        self._calls = self._chunks = 0
+        self.calls = self._chunks = 0
         self._agreed = False  # whether all ranks are known to be in the present call
 
     def all_reduce(self, tensor: Any, scale: float = 1.0) -> bool:
         """Makes a contiguous tensor the sum of `scale` times each rank's. If False, the caller must use gloo."""
         numbers = self._numbers
-        if numbers[_GLOO_ONLY] or 0 < numbers[_FAILED_CALL] <= self._calls:
+        if numbers[_GLOO_ONLY] or 0 < numbers[_FAILED_CALL] <= self.calls:
             return False
         if not self._busy.acquire(blocking=False):  # by another thread, or below a signal handler
             self.count_gloo_call()
             return False
         try:
-            self._calls += 1
+            self.calls += 1
             self._agreed = False
             flat = tensor.data.view(-1)  # like gloo, this leaves the version that autograd checks
             length, step = flat.numel(), self._chunk_bytes // flat.element_size()
@@ -164,7 +164,7 @@ class SharedGroup:
             notices.tell("--shm-allreduce: the ranks call all_reduce in different ways, so gloo takes over")
             return False
         except BaseException:
-            numbers[_FAILED_CALL] = numbers[_FAILED_CALL] or self._calls
+            numbers[_FAILED_CALL] = numbers[_FAILED_CALL] or self.calls
             raise
         finally:
             self._busy.release()
@@ -214,7 +214,7 @@ class SharedGroup:
         """Worded like gloo's errors, by which the launcher tells a rank that failed from those that lost it."""
         failed = self._numbers[_FAILED_CALL]
         out_of_step = self._numbers[_GLOO_ONLY] or max(self._gloo_calls) > self._gloo_calls[self.rank]
-        if not self._agreed and (out_of_step or 0 < failed < self._calls):
+        if not self._agreed and (out_of_step or 0 < failed < self.calls):
             return _OutOfStep()
         if failed:
             return RuntimeError("Connection closed by peer: a rank failed during an all-reduce in shared memory")

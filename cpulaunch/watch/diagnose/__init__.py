@@ -53,30 +53,36 @@ def judge(history: History, frames: list[Frame]) -> Verdict:
         for finding in () if waits else _findings(seen):
             first = by_code.get(finding.code, finding)
             by_code[finding.code] = first._replace(ranks=(*first.ranks, seen.view.rank))
-    return Verdict(True, whole, _in_agreement(list(by_code.values())), _notes(history, whole, ranks))
+    by_rank = {seen.view.rank: seen for seen in ranks}
+    findings = tuple(
+        finding._replace(flags="") if by_rank[finding.ranks[0]].already_has(finding.flags) else finding
+        for finding in _in_agreement(list(by_code.values()))
+    )
+    return Verdict(True, whole, findings, _notes(history, whole, ranks))
 
 
-def _in_agreement(findings: list[Finding]) -> tuple[Finding, ...]:
+def _in_agreement(findings: list[Finding]) -> list[Finding]:
     """No flag is advised with two values. The first finding's holds, but the loader's own rules count workers best."""
     advised: dict[str, str] = {}
     for finding in sorted(findings, key=lambda finding: finding.code == "straggler" and "--workers" in finding.flags):
-        advised = {**flag_values(finding.flags), **advised}
+        advised = {**finding.changes, **advised}
+    # Counts of threads and cores are worked out for the present ranks, and loader cores leave fewer for threads.
+    overruled = {"--ddp"} if advised.keys() & {"--threads", "--loader-cores"} else set()
+    overruled |= {"--threads"} if advised.get("--loader-cores", "0") != "0" else set()
     agreeing = []
     for finding in findings:
-        values = flag_values(finding.flags)
-        if finding.code == "straggler":
-            agreeing.append(finding._replace(flags=" ".join(f"{flag} {advised[flag]}".strip() for flag in values)))
-        elif values.items() <= advised.items():
-            agreeing.append(finding)
-    return tuple(agreeing)
+        if finding.code == "straggler" or finding.changes.items() <= advised.items():
+            flags = (f"{flag} {advised[flag]}".strip() for flag in flag_values(finding.flags) if flag not in overruled)
+            agreeing.append(finding._replace(flags=" ".join(flags)))
+    return agreeing
 
 
 def _findings(seen: RankEvidence) -> list[Finding]:
     cause = next(filter(None, (rule(seen) for rule in _EXCLUSIVE)), None)
     found = [cause, *(rule(seen) for rule in _INDEPENDENT)]
-    if not (cause and "--workers" in cause.flags):
+    if not (cause and cause.workers):
         found.append(loader.idle_workers(seen))
-    return [finding._replace(flags="") if seen.already_has(finding.flags) else finding for finding in found if finding]
+    return [finding for finding in found if finding]
 
 
 def _notes(history: History, whole: Frame, ranks: list[RankEvidence]) -> tuple[str, ...]:
@@ -99,9 +105,10 @@ def _notes(history: History, whole: Frame, ranks: list[RankEvidence]) -> tuple[s
                 "up. It has longer samples, or other programs use its cores."
             )
     sockets = {core.socket for core in history.job.machine.cores_within(all_cpus)}
-    if len(ranks) == 1 < len(sockets) and not use.split_passes and ranks[0].threads > ranks[0].cores / len(sockets):
+    is_split = use.split_passes or use.whole_calls
+    if len(ranks) == 1 < len(sockets) and not is_split and ranks[0].threads > ranks[0].cores / len(sockets):
         notes.append(
             f"One process spans {len(sockets)} sockets, so each thread finds much of the memory remote. "
-            f"{'--ddp socket or ' * ranks[0].can_run_ddp}--sockets {min(sockets)} is often faster."
+            f"--split{', --ddp socket' * ranks[0].can_run_ddp} or --sockets {min(sockets)} is often faster."
         )
     return tuple(notes)

@@ -11,7 +11,6 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cpulaunch.model import Share
 from cpulaunch.watch.frames import Frame, RankView, Tally, ratio, total
 from cpulaunch.watch.job import WatchedJob
 
@@ -25,6 +24,11 @@ class Finding(NamedTuple):
     advice: str
     flags: str  # empty where no flag would help
     ranks: tuple[int, ...] = ()
+    workers: int | None = None  # the advised count, which for an iterable dataset is no flag
+
+    @property
+    def changes(self) -> dict[str, str]:
+        return {**({"--workers": str(self.workers)} if self.workers else {}), **flag_values(self.flags)}
 
 
 def flag_values(flags: str) -> dict[str, str]:
@@ -54,10 +58,6 @@ class RankEvidence:
         return total(self.frames)
 
     @property
-    def share(self) -> Share | None:
-        return self.job.share(self.view)
-
-    @property
     def cpus(self) -> int:
         """Logical CPUs that the rank has to itself."""
         return max(1, len(self.job.cpus_of(self.view)) // self.sharers)
@@ -65,6 +65,14 @@ class RankEvidence:
     @property
     def cores(self) -> int:
         return max(1, len(self.job.machine.cores_within(self.job.cpus_of(self.view))) // self.sharers)
+
+    @property
+    def loader_cores(self) -> int:
+        return int(dict(flag.partition("=")[::2] for flag in self.job.flags).get("--loader-cores", 0))
+
+    @property
+    def compute_cores(self) -> int:
+        return max(1, self.cores - self.loader_cores)
 
     @property
     def timed(self) -> bool:
@@ -80,6 +88,11 @@ class RankEvidence:
     @property
     def workers(self) -> int:
         return self.view.loop.workers if self.view.loop and self.timed else len(self.view.workers)
+
+    @property
+    def iterable(self) -> bool:
+        """Whether the dataset is, which makes --workers refuse it."""
+        return bool(self.view.loop and self.view.loop.iterable)
 
     @property
     def demand(self) -> float:
@@ -143,16 +156,17 @@ class RankEvidence:
     def already_has(self, flags: str) -> bool:
         """Whether these flags would change nothing."""
         present = {*self.job.flags, f"--workers={self.workers}", f"--threads={self.threads}"}
+        present |= {f"--prefetch={self.view.loop.prefetch}"} if self.view.loop else set()
         return all(f"{flag}={value}".rstrip("=") in present for flag, value in flag_values(flags).items())
 
     def worker_flags(self, workers: int) -> str:
         """Flags that give this many busy workers CPUs on which no compute thread runs."""
         siblings = self.cpus - self.cores
-        flags = [] if self.view.loop and self.view.loop.iterable else [f"--workers {workers}"]
+        flags = [] if self.iterable else [f"--workers {workers}"]
         if workers > siblings:
             cores = math.ceil(workers * self.cores / self.cpus)
             flags.append(f"--loader-cores {cores}" if cores < self.cores else "--threads 1")
-        return " ".join(flags) or "--loader-cores 1"
+        return " ".join(flags)
 
     def fair_workers(self) -> int:
         """The workers' part of the CPUs, if these are shared out by the CPU time that each side needs."""

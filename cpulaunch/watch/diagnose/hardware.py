@@ -7,6 +7,7 @@ from collections import Counter
 
 from cpulaunch import cpulist
 from cpulaunch.formatting import counted, percent, size
+from cpulaunch.libraries import install_hint
 from cpulaunch.watch.diagnose.evidence import WAITING, Finding, RankEvidence
 from cpulaunch.watch.frames import ratio
 from cpulaunch.watch.procfs import PAGE_BYTES
@@ -85,13 +86,13 @@ def oversubscribed(seen: RankEvidence) -> Finding | None:
     if seen.threads > (seen.cpus if seen.timed else 1.5 * seen.cpus):
         advice = "Use one compute thread per core."
         return Finding(
-            "oversubscribed", title, (*evidence, *_script_call(seen)), advice, _threads_flag(seen, seen.cores)
+            "oversubscribed", title, (*evidence, *_script_call(seen)), advice, _threads_flag(seen, seen.compute_cores)
         )
     if not (_too_many_workers(seen) or _workers_on_compute_cpus(seen)):
         return None
     workers = min(seen.fair_workers(), seen.workers)
     advice = f"Split the CPUs by need: {counted(workers, 'worker')}, and the rest for compute."
-    return Finding("oversubscribed", title, evidence, advice, seen.worker_flags(workers))
+    return Finding("oversubscribed", title, evidence, advice, seen.worker_flags(workers), workers=workers)
 
 
 def _computing_workers(seen: RankEvidence) -> bool:
@@ -148,7 +149,7 @@ def throttled(seen: RankEvidence) -> Finding | None:
 
 
 def idle_cores(seen: RankEvidence) -> Finding | None:
-    cores = seen.cores
+    cores = seen.compute_cores
     if seen.job.cpu_quota:
         cores = min(cores, int(seen.job.cpu_quota / len(seen.whole.ranks)))
     if seen.job.granted_cpus:
@@ -168,9 +169,10 @@ def idle_cores(seen: RankEvidence) -> Finding | None:
     if helpers > 0.25:
         return None
     serial = f"for each second of the main thread, each other core works {helpers:.2f} s"
-    if seen.can_run_ddp:
+    ranks = min(cores, seen.cores // (1 + seen.loader_cores), 4)
+    if seen.can_run_ddp and ranks > 1:
         remedy = "Ranks run such code side by side (the global batch grows); or use"
-        flags = f"--ddp {len(seen.whole.ranks) * min(cores, 4)}"
+        flags = f"--ddp {len(seen.whole.ranks) * ranks}"
     elif seen.already_has("--fast"):
         remedy, flags = "Use", ""
     else:
@@ -224,4 +226,6 @@ def page_faults(seen: RankEvidence) -> Finding | None:
     )
     advice = "The allocator hands freed tensors back to the kernel after each step. Use one that keeps them."
     better = "tcmalloc" if seen.job.allocator == "glibc" else "glibc"
+    if better == "tcmalloc":
+        advice += f" tcmalloc needs more memory for large arrays of zeros. To install it: {install_hint(better)}."
     return Finding("page-faults", "Much time goes to page faults", evidence, advice, f"--allocator {better}")

@@ -10,7 +10,6 @@ from cpulaunch.watch.frames import ratio
 
 MAX_IO_WORKERS = 32  # each is a process with its own copy of the dataset object
 MAX_PREFETCH = 64
-_ITERABLE = "The dataset is iterable, so --workers would change which samples are seen; set num_workers to"
 _ONLY_IO = "More workers help only while they wait on I/O."
 
 
@@ -22,8 +21,15 @@ def _waiting(seen: RankEvidence) -> list[str]:
     return evidence
 
 
-def _iterable(seen: RankEvidence) -> bool:
-    return bool(seen.view.loop and seen.view.loop.iterable)
+def in_the_script(workers: int) -> str:
+    return (
+        "The dataset is iterable, so --workers would change which samples are seen; "
+        f"set num_workers to {workers} in the script, if it shards its samples by worker."
+    )
+
+
+def _deeper_queue(seen: RankEvidence) -> str:
+    return "--prefetch 8" if seen.workers and (not seen.view.loop or seen.view.loop.prefetch < 8) else ""
 
 
 def starved(seen: RankEvidence) -> Finding | None:
@@ -64,11 +70,10 @@ def _more_workers(seen: RankEvidence, evidence: list[str], needed: int) -> Findi
             f"{here} To end the waiting, make samples cheaper (decode and resize them once, beforehand), "
             f"or ask for {max(needed + seen.threads, seen.cpus + 1)} CPUs."
         )
-    if _iterable(seen) and workers > seen.workers:
-        advice = f"{_ITERABLE} {workers} in the script, if it shards its samples by worker."
-    return Finding(
-        "starved-loader", "The loader starves the model", tuple(evidence), advice, seen.worker_flags(workers)
-    )
+    if seen.iterable and workers > seen.workers:
+        advice = in_the_script(workers)
+    title, flags = "The loader starves the model", seen.worker_flags(workers)
+    return Finding("starved-loader", title, tuple(evidence), advice, flags, workers=workers)
 
 
 def slow_storage(seen: RankEvidence) -> Finding | None:
@@ -129,17 +134,12 @@ def _slow_storage_from_outside(seen: RankEvidence) -> Finding | None:
 def _overlap_reads(seen: RankEvidence, code: str, title: str, evidence: list[str], needed: int) -> Finding:
     workers = min(needed, MAX_IO_WORKERS)
     relief = "Else copy the data to a local disk, or ask for enough memory to cache it."
-    if _iterable(seen):
-        advice = f"{_ITERABLE} {workers} in the script, if it shards its samples by worker. {_ONLY_IO} {relief}"
-        flags = "--prefetch 8"
-    elif workers > seen.workers:
-        advice, flags = f"Overlap the reads. {_ONLY_IO} {relief}", f"--workers {workers}"
-    else:
-        advice, flags = (
-            f"More workers will hardly help; a deeper queue evens out the reads. {relief}",
-            "--prefetch 8",
-        )
-    return Finding(code, title, tuple(evidence), advice, flags)
+    if workers <= seen.workers:
+        advice = f"More workers will hardly help; a deeper queue evens out the reads. {relief}"
+        return Finding(code, title, tuple(evidence), advice, _deeper_queue(seen), workers=seen.workers)
+    advice = f"{in_the_script(workers) if seen.iterable else 'Overlap the reads.'} {_ONLY_IO} {relief}"
+    flags = _deeper_queue(seen) if seen.iterable else f"--workers {workers}"
+    return Finding(code, title, tuple(evidence), advice, flags, workers=workers)
 
 
 def stalls(seen: RankEvidence) -> Finding | None:
@@ -160,8 +160,14 @@ def stalls(seen: RankEvidence) -> Finding | None:
         f"Keep {depth * workers} batches ready to bridge a stall, if they fit in memory, or copy the data "
         f"to a local disk. {_ONLY_IO}"
     )
-    flags = f"--prefetch {depth}" if seen.workers else f"--workers {workers} --prefetch {depth}"
-    return Finding("storage-stalls", "Storage stalls now and then", evidence, advice, flags)
+    flags = f"--prefetch {depth}"
+    if seen.workers and depth <= loop.prefetch:
+        advice, flags = "The queue of batches is already deep. Copy the data to a local disk.", ""
+    elif not seen.workers and seen.iterable:
+        advice, flags = f"{in_the_script(workers)} {advice}", ""
+    elif not seen.workers:
+        flags = f"--workers {workers} {flags}"
+    return Finding("storage-stalls", "Storage stalls now and then", evidence, advice, flags, workers=workers)
 
 
 def restarts(seen: RankEvidence) -> Finding | None:
@@ -199,13 +205,7 @@ def idle_workers(seen: RankEvidence) -> Finding | None:
     if enough > seen.workers / 2:
         return None
     evidence = (f"{seen.workers} workers each work {percent(working / seen.workers)} of the time; {enough} would do",)
-    share = seen.share
-    kept_back = share is not None and share.threads < seen.cores and len(share.loader_cpus) < len(share.cpus)
-    flags = f"--workers {enough}" + (" --loader-cores 0" if kept_back else "")
+    flags = " ".join([f"--workers {enough}"] * (not seen.iterable) + ["--loader-cores 0"] * bool(seen.loader_cores))
     advice = "Use fewer workers, and leave their cores and memory to compute."
-    if _iterable(seen):
-        advice, flags = (
-            f"{_ITERABLE} {enough} in the script, and leave the cores to compute.",
-            "--loader-cores 0",
-        )
-    return Finding("idle-workers", "Most workers have nothing to do", evidence, advice, flags)
+    advice += f" {in_the_script(enough)}" * seen.iterable
+    return Finding("idle-workers", "Most workers have nothing to do", evidence, advice, flags, workers=enough)

@@ -7,6 +7,7 @@ from statistics import median
 
 from cpulaunch.formatting import counted, percent
 from cpulaunch.watch.diagnose.evidence import Finding, RankEvidence
+from cpulaunch.watch.diagnose.loader import MAX_IO_WORKERS
 from cpulaunch.watch.frames import ratio
 
 
@@ -50,12 +51,12 @@ def straggler(ranks: list[RankEvidence]) -> Finding | None:
     if _data_seconds(slow) - median(map(_data_seconds, others)) > _own_seconds(slow) / 4:
         evidence.append(f"rank {rank} waits for data {percent(slow.use.wait_share)} of the time")
         advice = "Its share of the data is slower to load. Give every rank enough workers for that."
-        flags = f"--workers {min(32, max(slow.workers_needed, slow.workers + 1))}"
+        workers = min(MAX_IO_WORKERS, max(slow.workers_needed, slow.workers + 1))
+        flags = f"--workers {workers}" if workers > slow.workers and not slow.iterable else ""
     elif _resting_seconds(slow) > slow.use.main_run / 2:
         evidence.append(f"rank {rank} itself sleeps {percent(_resting_seconds(slow) / slow.seconds)} of the time")
         advice = (
-            "It waits on something of its own, such as logs or checkpoints on slow storage. "
-            "Do that less often, "
+            "It waits on something of its own, such as logs or checkpoints on slow storage. Do that less often, "
             "or in a thread; with fewer ranks, fewer wait (the global batch shrinks)."
         )
         flags = f"--ddp {len(ranks) // 2}"

@@ -39,7 +39,7 @@ def ranks(*sizes):
 
 def calls(group=None):
     """That went into shared memory."""
-    return collectives._groups[group or dist.group.WORLD]._calls
+    return collectives._groups[group or dist.group.WORLD].calls
 
 
 def assert_same_bits(tensor, group=None):

@@ -32,7 +32,10 @@ import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(40, 40))
-model(torch.full((1, 40), RANK + 1.0)).sum().backward()
+for _ in range(12):
+    model.zero_grad()
+    model(torch.full((1, 40), RANK + 1.0)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
 shared = [line.split(None, 5)[5] for line in open("/proc/self/maps") if "/dev/shm" in line]
 report(f"rank{RANK}", [model.module.weight.grad.unique().tolist(), shared])
 dist.barrier()
@@ -58,6 +61,7 @@ def test_a_launch_averages_in_a_file_without_a_name_and_blames_the_rank_that_die
         gradients, (file,) = run.value(f"rank{rank}")
         assert gradients == [1.5] and file.endswith("(deleted)\n")
     assert run.status == 128 + signal.SIGKILL
+    assert "training alone" not in run.err
     assert run.leaves_nothing()
 
 
