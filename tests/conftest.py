@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -29,6 +30,32 @@ _INHERITED = (
     "GLIBC_TUNABLES",
     "LD_PRELOAD",
 )
+
+
+# ipex needs an old torch of its own, no machine has every processor, and users need not have micromamba.
+_EXPECTED_SKIP = re.compile("ipex|processor|x86-64|needs micromamba", re.IGNORECASE)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="for CI, which installs all that the tests need")
+
+
+def _fail_if_unexpected(report, config):
+    if report.skipped and isinstance(report.longrepr, tuple) and config.getoption("--fail-on-skip"):
+        reason = report.longrepr[2]
+        if not _EXPECTED_SKIP.search(reason):
+            report.outcome, report.longrepr = "failed", f"an unexpected skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_unexpected((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_unexpected((yield), collector.config)
 
 
 @pytest.fixture(scope="session", autouse=True)

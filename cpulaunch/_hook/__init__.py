@@ -10,6 +10,7 @@ import os
 import sys
 
 FEATURE_PREFIX = "CPULAUNCH_HOOK_"
+CARRIED = "CPULAUNCH_CARRIED"  # the plan's variables, for a container that drops the host's
 # Mapped into each process that has both torch and the hook, so that /proc/PID/maps tells who has it.
 MARKER = "/_hook/boot/sitecustomize.py"
 
@@ -19,10 +20,12 @@ def activate() -> None:
     from importlib import import_module
 
     from .imports import before_first_import, provide_cpulaunch
-    from .safety import claim_training, say
+    from .notices import notices
+    from .safety import claim_training, guarded, say
     from .steps import on_first_model
 
     provide_cpulaunch()
+    planned = guarded(_restore_carried, CARRIED)() or {}
     on_first_model(claim_training)
     if sys.platform == "linux":
         before_first_import(["torch"], _map_marker)
@@ -33,6 +36,17 @@ def activate() -> None:
         except Exception as error:
             say(f"cannot use {variable} ({error!r}); the job goes on without {feature}")
             del os.environ[variable]  # or each of its Pythons would say the same
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        if name in planned and os.environ[name] != planned[name]:
+            notices.tell(f"the container's {name}={os.environ[name]} wins over the planned {planned[name]}")
+
+
+def _restore_carried() -> dict[str, str]:
+    import json
+
+    planned: dict[str, str] = json.loads(bytes.fromhex(os.environ.pop(CARRIED, "")) or "{}")
+    os.environ.update({name: value for name, value in planned.items() if name not in os.environ})
+    return planned
 
 
 def _map_marker() -> None:

@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import os
 import sys
-import time
+from time import sleep  # by name, since tests and gevent replace time.sleep
 
 TYPE_CHECKING = False  # importing typing would cost every Python of the job 5 ms
 if TYPE_CHECKING:
@@ -19,8 +19,9 @@ _first_pid = os.getpid()
 
 
 def say(text: str) -> None:
-    try:  # noqa: SIM105
-        os.write(2, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
+    try:
+        if sys.__stderr__ is not None:  # else it was closed at the start, and 2 may now be a file of the script's
+            os.write(2, f"cpulaunch: {text}\n".encode(errors="backslashreplace"))
     except OSError:
         pass
 
@@ -53,7 +54,7 @@ def repeat(task: Callable[[], float | None]) -> None:
     def loop() -> None:
         starting.release()
         while (seconds := safe()) is not None:
-            time.sleep(seconds)
+            sleep(seconds)
 
     # Signals must interrupt the main thread, so this one blocks all. `signal` would import enum.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())

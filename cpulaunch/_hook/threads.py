@@ -16,7 +16,7 @@ from .safety import is_main, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from types import CodeType, FrameType
     from typing import Any
 
 DECIDING = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # torch's count follows these
@@ -36,11 +36,12 @@ def install(config: dict[str, Any]) -> None:
 class _Variables:
     def __init__(self, ours: dict[str, str], rank: bool) -> None:
         self._ours, self._rank = ours, rank
+        self._answers: dict[tuple[CodeType, int, str], bool] = {}
         self._intact_at_start = not self._overridden()
 
     def _is_ours(self, name: object) -> bool:
         try:
-            return isinstance(name, str) and self._ours[name] == os.environ[name]
+            return type(name) is str and name in self._ours and self._ours[name] == os.environ[name]
         except KeyError:
             return False
 
@@ -70,36 +71,55 @@ class _Variables:
 
         def contains(inner: Any) -> Any:
             def __contains__(environ: Any, key: Any) -> Any:
-                if self._is_ours(key) and _asks_not_in(caller := sys._getframe(1)):
-                    # Lightning would divide a rank's own cores by the number of ranks again.
-                    return self._rank and "lightning" in _package(caller)
-                return inner(environ, key)
+                return not self._seems_unset(key) and inner(environ, key)
 
             return __contains__
 
         def get(inner: Any) -> Any:
             def get(environ: Any, key: Any, default: Any = None) -> Any:
-                # joblib passes each worker's share of the cores as the default.
-                if self._is_ours(key) and _package(sys._getframe(1)) == "joblib":
-                    return default
-                return inner(environ, key, default)
+                return default if self._seems_unset(key) else inner(environ, key, default)
 
             return get
 
         for name, wrap in (("setdefault", setdefault), ("__contains__", contains), ("get", get)):
             patch("threads", f"os:_Environ.{name}", wrap)
 
+    def _seems_unset(self, name: Any) -> bool:
+        if not self._is_ours(name):
+            return False
+        caller = sys._getframe(2)
+        if caller.f_back and _package(caller) == "os":  # getenv
+            caller = caller.f_back
+        if "lightning" in _package(caller) and self._rank:  # it would divide a rank's cores by the ranks again
+            return False
+        place = (caller.f_code, caller.f_lasti, name)
+        if place not in self._answers:  # joblib passes each worker's share of the cores as the default
+            self._answers[place] = _package(caller) == "joblib" or _chooses_a_default(*place)
+        return self._answers[place]
+
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _asks_not_in(frame: FrameType) -> bool:
-    """`not in` comes before setting a variable, as in torchrun and Lightning, and `in` before reading one."""
-    from opcode import opname
+def _chooses_a_default(code: CodeType, offset: int, name: str) -> bool:
+    """Whether the code that asks about a variable at this offset goes on to set it, or torch's count in its place."""
+    import dis
 
-    operation, inverted = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    return opname[operation] == "CONTAINS_OP" and inverted == 1
+    instructions = list(dis.get_instructions(code))
+    # Python 3.11 may point into the cache that follows an instruction.
+    asking, *rest = instructions[sum(each.offset <= offset for each in instructions) - 1 :]
+    if (asking.opname, asking.arg) == ("CONTAINS_OP", 1) and any(each.argval == "set_num_threads" for each in rest):
+        return True  # `not in`
+    branched = False
+    for first, second, third in zip(rest, rest[1:], rest[2:]):
+        branched = branched or "_IF_" in first.opname
+        if first.opname == "POP_TOP" and not branched:
+            return False  # the statement has only shown the value
+        same_key = second.argval == name if name in code.co_consts else second.opname != "LOAD_CONST"
+        if first.argval == "environ" and same_key and third.opname == "STORE_SUBSCR":
+            return True
+    return False
 
 
 def _force_count() -> None:

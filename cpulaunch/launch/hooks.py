@@ -23,7 +23,7 @@ BOOT_DIR, SHIM_DIR = os.path.join(HOOK_DIR, "boot"), os.path.join(HOOK_DIR, "bin
 BOOT_VARIABLE = "CPULAUNCH_BOOT"  # cpulaunch.pth reads it
 
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
-_SCRIPT_BYTES = 1 << 20
+_SCRIPT_BYTES, _MOST_FLAGS = 1 << 20, 32
 _LOSSES = {
     "accelerate": "accelerations",
     "split": "--split",
@@ -60,26 +60,27 @@ def route_variables(
     command: Sequence[str], python: str, runtime: Runtime, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """What else a wrapper needs to pass the hook on. The shim changes `which python`, so it is there only if needed."""
-    if _is_python(command) or os.name == "nt":
+    if os.name == "nt" or "PYTHONPATH" not in wrapper_text(command):
         return {}
-    on_path = [which(name, environ) for name in ("python", "python3")]
-    served = has_pth_file(runtime) and all(os.path.dirname(path or "") == os.path.dirname(python) for path in on_path)
-    if served or not all(on_path) or not _mentions("PYTHONPATH", command):
-        return {}
-    return {"PATH": _prepended(SHIM_DIR, environ.get("PATH"))}
+    on_path = [path for name in ("python", "python3") if (path := which(name, environ))]
+    served = has_pth_file(runtime) and all(os.path.dirname(path) == os.path.dirname(python) for path in on_path)
+    return {} if served or not on_path else {"PATH": _prepended(SHIM_DIR, environ.get("PATH"))}
 
 
-def _is_python(command: Sequence[str]) -> bool:
-    return bool(_PYTHON.fullmatch(os.path.basename(command[0])))
+def _is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(word)))
 
 
-def _mentions(word: str, command: Sequence[str]) -> bool:
-    """In the command itself, or in a script that it begins with."""
+def wrapper_text(command: Sequence[str]) -> str:
+    """A command that is not Python, and the lines of a script that it begins with, without their comments."""
+    if _is_python(command[0]):
+        return ""
+    lines = [" ".join(command)]
     for path in filter(os.path.isfile, command[:3]):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if (text := file.read(_SCRIPT_BYTES)).count(b"\0") == 0 and word.encode() in text:
-                return True
-    return any(word in part for part in command)
+            if b"\0" not in (data := file.read(_SCRIPT_BYTES)) and not path.endswith(".py"):
+                lines += os.fsdecode(data).replace("\\\n", " ").splitlines()
+    return "\n".join(line for line in lines if not line.lstrip().startswith("#"))
 
 
 def losses(features: Iterable[str]) -> str:
@@ -105,10 +106,15 @@ def _isolating_flag(command: Sequence[str]) -> str | None:
 def report_where_lost(command: Sequence[str], environ: Mapping[str, str]) -> None:
     """One line if the job's Python runs without the hook. Behind a wrapper, only the running job can show that."""
     lost = losses(name[len(FEATURE_PREFIX) :].lower() for name in environ if name.startswith(FEATURE_PREFIX))
-    if _is_python(command):
-        if flag := _isolating_flag(command):
-            say(f"python {flag} does not load the hook, so the job runs without {lost}; drop {flag}")
-    elif sys.platform == "linux" and (job := os.getpid()) != 1:  # process 1 would inherit the helper as its child
+    words = wrapper_text(command).split()
+    pythons = (
+        [words[index : index + _MOST_FLAGS] for index, word in enumerate(words) if _is_python(word)]
+        if words
+        else [list(command)]
+    )
+    if flag := next(filter(None, map(_isolating_flag, pythons)), None):
+        say(f"python {flag} does not load the hook, so it runs without {lost}; drop {flag}")
+    elif words and sys.platform == "linux" and (job := os.getpid()) != 1:  # process 1 would adopt the helper
         with contextlib.suppress(OSError):
             if child := os.fork():
                 os.waitpid(child, 0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cpulaunch._hook.safety import MAIN_PID
-from cpulaunch.launch import exports
+from cpulaunch.launch import containers, exports
 from cpulaunch.launch.hooks import hook_variable, hook_variables, route_variables
 from cpulaunch.launch.target import choose_python, command_for
 from cpulaunch.libraries import LIBRARIES
@@ -60,6 +60,7 @@ class Job:
         changes.update(hook_variables(rank.hooks, planned))
         changes.update(route_variables(rank.command, self.python, self.situation.runtime, planned))
         changes.update({**self.extra_env, **(overrides or {})})
+        changes.update(containers.container_variables(rank.command, self.environ, changes))
         return {**changes, exports.MARK: exports.mark(self.environ, changes)}
 
     def environment(self, rank: RankPlan, overrides: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -103,8 +104,11 @@ def prepare(
     runtime = read_runtime(root, python, environ, wanted)
     if sysroot is not None:
         runtime = runtime._replace(network_tmp=None, local_tmp=None)
+    command = command_for(target, python)
+    if containers.starts_container(command):
+        settings, runtime = containers.for_image(settings, runtime, notes)
     situation = situation._replace(runtime=runtime)
-    plan = make_plan(situation, settings, command_for(target, python))
+    plan = make_plan(situation, settings, command)
     return Job(settings, target, environ, situation, plan, python, label).with_notes(notes)
 
 

@@ -50,10 +50,19 @@ def test_where_we_are_installed_any_wrapper_may_replace_pythonpath(launch, tmp_p
 def test_an_isolated_python_is_named(launch, flags, named):
     run = launch("--workers", 1, sys.executable, *flags.split(), "job.py", "-I", script=HAS_HOOK)
     assert run.out.startswith(str(not named))
-    assert (f"python {named} does not load the hook, so the job runs without loader overrides" in run.err) == bool(
-        named
-    )
+    assert (f"python {named} does not load the hook, so it runs without loader overrides" in run.err) == bool(named)
     assert run.err.count("hook") == bool(named)
+
+
+def test_an_isolated_python_in_a_job_script_is_named(launch, tmp_path):
+    write(tmp_path, {"job.sh": f"# not python -S\nnice {sys.executable} \\\n  -I job.py"})
+    assert launch("job.sh", script="").succeeds().err.count("python -I does not load the hook") == 1
+
+
+def test_a_notice_never_lands_in_a_file_of_the_scripts(launch, tmp_path):
+    script = "os.environ['OMP_NUM_THREADS'] = '77'; data = open('data', 'w'); import numpy; print(data.fileno())"
+    assert launch("job.py", script=script, prefix=["sh", "-c", 'exec "$@" 2>&-', "sh"]).out == "2\n"
+    assert (tmp_path / "data").read_text() == ""
 
 
 def test_a_loss_behind_a_wrapper_is_named_once(launch, tmp_path):

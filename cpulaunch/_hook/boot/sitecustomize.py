@@ -51,7 +51,8 @@ def _start():
         if fresh and _is_main_interpreter() and not _is_launcher():
             _activate(os.path.dirname(here))
     except Exception as error:
-        sys.stderr.write("cpulaunch: running without its hook: " + repr(error) + "\n")
+        if sys.stderr:
+            sys.stderr.write("cpulaunch: running without its hook: " + repr(error) + "\n")
     # This module hides the user's or the distribution's own, so run that one now.
     ours = sys.modules.pop("sitecustomize")
     try:

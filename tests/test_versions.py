@@ -1,0 +1,103 @@
+"""Real launches on the oldest and the newest Python and torch, and behind conda's wrappers."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from cpulaunch.process.ports import Reservation
+from tests import conda
+from tests.hook.test_threads import DEFAULTS, ON_TWO, READERS
+
+TRAINS = """
+    import torch
+    torch.manual_seed(0)
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GELU(), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 2))
+    if "WORLD_SIZE" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    data = torch.utils.data.TensorDataset(torch.randn(16, 3, 8, 8), torch.arange(16) % 2)
+    losses = []
+    for _ in range(int(os.environ.get("EPOCHS", 15))):
+        for images, labels in torch.utils.data.DataLoader(data, 8):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    report(f"losses{RANK}", losses)
+    if "WORLD_SIZE" in os.environ:
+        torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture(params=["old", "new"])
+def run(request, launch):
+    """Like `launch`, with the launcher and the script both in that environment."""
+    python = conda.environment(request.param) / "bin/python"
+
+    def start(*words, command=(python, "-m", "cpulaunch"), **options):
+        return launch(*words, command=command, **options)
+
+    start.python, start.pair = python, request.param
+    return start
+
+
+def assert_learns(run, name="losses0"):
+    losses = run.succeeds().value(name)
+    assert losses[-1] < losses[0] / 2
+    assert not any(sign in run.err for sign in ("switched off", "Traceback", "cannot use", "without its hook")), run.err
+    return losses
+
+
+def test_a_default_launch_changes_no_digit(run):
+    threads = str(run("plan", "--json").json()["ranks"][0]["threads"])
+    plain = assert_learns(run("job.py", script=TRAINS, command=[run.python], env={"MKL_NUM_THREADS": threads}))
+    assert assert_learns(run("job.py")) == plain
+
+
+def test_thread_variables_are_defaults(run):
+    """The hook reads bytecode to tell, which each Python changes."""
+    assert run(*ON_TWO, "job.py", script=READERS).out == "2 2 2 2 True\n2 2\n"
+    assert run(*ON_TWO, "job.py", script=DEFAULTS).out == "1" * 7
+
+
+def test_fast_ranks_under_the_watcher(run, tmp_path):
+    job = run("--fast", "--ddp", 2, "--watch", "--report", "report.json", "job.py", script=TRAINS)
+    assert len(assert_learns(job)) == len(assert_learns(job, "losses1")) == 30
+    assert ("is older than 2.4" in job.err) == (run.pair == "old")
+    assert "verdict" in job.err and json.loads((tmp_path / "report.json").read_text())
+
+
+def test_an_elastic_c10d_rendezvous(run):
+    with Reservation(0) as port:
+        flags = ["--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}"]
+    assert_learns(run(*flags, "--rdzv-conf", "last_call_timeout=1", "--nproc-per-node", 1, "job.py", script=TRAINS))
+
+
+def test_tune_tries_only_what_can_act(run, tmp_path):
+    flags = ["--only", "fused-optimizer,flush-denormals", "--budget", "10m", "--json", "tuned.json"]
+    script = "import _cpulaunch_hook; print(100, 'it/s')"
+    run("tune", *flags, "--metric", r"(\d+) it/s", "job.py", script=script).succeeds()
+    tried = (tmp_path / "tuned.json").read_text().replace("_", "-")
+    assert "flush-denormals" in tried
+    assert ("fused-optimizer" in tried) == (run.pair == "new")
+
+
+@pytest.mark.parametrize("wrapper", ["conda", "micromamba"])
+def test_behind_a_conda_wrapper_ranks_have_the_hook_and_save_on_a_signal(launch, wrapper):
+    program = conda.environment("tools") / "bin/conda" if wrapper == "conda" else shutil.which(wrapper)
+    script = """
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), report(f"saved{RANK}"), sys.exit()))
+        from _cpulaunch_hook.safety import is_main
+        report(f"up{RANK}", [is_main(), sys.version_info[1]])
+        time.sleep(600)
+    """
+    job = launch("--ddp", 2, program, "run", "--prefix", conda.environment("old"), "python", "job.py", script=script)
+    assert job.value("up0") == job.value("up1") == [True, 9]
+    job.process.send_signal(signal.SIGTERM)
+    assert job.value("saved0") and job.value("saved1")
+    job.leaves_nothing()
