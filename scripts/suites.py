@@ -3,7 +3,7 @@
 
     python scripts/suites.py [--quick] [SUITE ...]
 
-Use the Python that has torch and cpulaunch. Debian keeps CPython's tests in libpython3-testsuite.
+Use the Python that has torch and cpulaunch. Debian keeps CPython's tests in libpython3.X-testsuite.
 The status is 1 if a case ends differently, and is not one of those that docs/launch.md explains.
 """
 
@@ -136,7 +136,7 @@ def main():
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     suites = args.suites or (QUICK if args.quick else SUITES)
     if set(suites) - set(TORCH) and not (find_spec("test") and find_spec("test.test_subprocess")):
-        parser.error("this Python lacks CPython's tests; on Debian, install libpython3-testsuite")
+        parser.error("this Python lacks CPython's tests; on Debian, install libpython3.X-testsuite")
     failed = [suite for suite in suites if not compare(suite, args.quick)]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
