@@ -26,7 +26,7 @@ LIBRARIES = {
 }
 
 
-def openmp_family(path: str) -> str | None:
+def openmp_vendor(path: str) -> str | None:
     """Which OpenMP runtime a library is, by name."""
     found = re.match(r"lib(gomp|iomp5|omp)\b", os.path.basename(path).replace("iomp5md", "iomp5"))
     return {"gomp": "gnu", "iomp5": "intel", "omp": "llvm"}[found[1]] if found else None

@@ -35,9 +35,10 @@ TRAINS = """
 
 
 @pytest.fixture(params=["old", "new"])
-def run(request, launch):
+def run(request, launch, monkeypatch):
     """Like `launch`, with the launcher and the script both in that environment."""
     python = conda.environment(request.param) / "bin/python"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning beside other tests would waste most of the time
 
     def start(*words, command=(python, "-m", "cpulaunch"), **options):
         return launch(*words, command=command, **options)

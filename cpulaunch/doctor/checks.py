@@ -14,7 +14,7 @@ from cpulaunch import cpulist
 from cpulaunch.formatting import counted, percent, size
 from cpulaunch.launch.hooks import has_pth_file, losses
 from cpulaunch.launch.job import Job
-from cpulaunch.libraries import install_hint, openmp_family
+from cpulaunch.libraries import install_hint, openmp_vendor
 from cpulaunch.model import Note, Runtime, Situation
 from cpulaunch.planner.openmp import NAMES
 from cpulaunch.planner.variables import BINDING_VARIABLES, SPIN_VARIABLES, THREAD_VARIABLES, users_threads
@@ -62,15 +62,15 @@ def torch_build(seen: Mapping[str, Any], situation: Situation, notes: Iterable[N
 
 
 def openmp(seen: Mapping[str, Any], job: Job) -> Check:
-    loaded = sorted(path for path in seen["libraries"] if openmp_family(path))
+    loaded = sorted(path for path in seen["libraries"] if openmp_vendor(path))
     if not loaded:
         return Check("openmp", INFO, "no OpenMP runtime is among the loaded libraries")
-    families = {openmp_family(path) or "" for path in loaded}
-    text = ", ".join(f"{NAMES[openmp_family(path) or '']} ({os.path.basename(path)})" for path in loaded)
+    vendors = {openmp_vendor(path) or "" for path in loaded}
+    text = ", ".join(f"{NAMES[openmp_vendor(path) or '']} ({os.path.basename(path)})" for path in loaded)
     planned = job.plan.openmp
-    if planned not in families:
+    if planned not in vendors:
         text = f"{text} loads, but the plan's variables are for {NAMES[planned]}"
-        return Check("openmp", WARN, text, f"--omp {min(families)}")
+        return Check("openmp", WARN, text, f"--omp {min(vendors)}")
     # A preloaded runtime takes over the calls meant for torch's own, which still loads.
     if len(loaded) > 1 + (planned != job.situation.runtime.openmp):
         fix = "install numpy and torch from one source (pip or conda), or use --affinity none"
@@ -93,7 +93,7 @@ def hook(arrived: bool, job: Job) -> Check:
 def _bundled_runtimes(runtime: Runtime) -> list[str]:
     """Wheels other than torch that bring an OpenMP runtime of their own."""
     patterns = (os.path.join(glob.escape(folder), "*.libs", "lib*omp*") for folder in runtime.site_dirs if folder)
-    paths = (path for pattern in patterns for path in glob.glob(pattern) if openmp_family(path))
+    paths = (path for pattern in patterns for path in glob.glob(pattern) if openmp_vendor(path))
     return sorted({os.path.basename(os.path.dirname(path)).removesuffix(".libs") for path in paths} - {"torch"})
 
 

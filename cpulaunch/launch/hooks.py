@@ -90,8 +90,8 @@ def losses(features: Iterable[str]) -> str:
 
 
 def _isolating_flag(command: Sequence[str]) -> str | None:
-    words = iter(command[1:])
-    for word in words:
+    argv = iter(command[1:])
+    for word in argv:
         if not (flags := re.fullmatch(r"-([^-cmWX]*)(.?)(.*)", word)) or word in ("-", "--"):
             break
         if found := re.search("[IES]", flags[1]):
@@ -99,22 +99,19 @@ def _isolating_flag(command: Sequence[str]) -> str | None:
         if flags[2] in ("c", "m"):
             break
         if word == "--check-hash-based-pycs" or (flags[2] in ("W", "X") and not flags[3]):
-            next(words, None)
+            next(argv, None)
     return None
 
 
 def report_where_lost(command: Sequence[str], environ: Mapping[str, str]) -> None:
     """One line if the job's Python runs without the hook. Behind a wrapper, only the running job can show that."""
     lost = losses(name[len(FEATURE_PREFIX) :].lower() for name in environ if name.startswith(FEATURE_PREFIX))
-    words = wrapper_text(command).split()
-    pythons = (
-        [words[index : index + _MOST_FLAGS] for index, word in enumerate(words) if _is_python(word)]
-        if words
-        else [list(command)]
-    )
+    wrapper = wrapper_text(command).split()
+    argv = wrapper or command
+    pythons = (argv[at : at + _MOST_FLAGS] for at in range(len(wrapper) or 1) if _is_python(argv[at]))
     if flag := next(filter(None, map(_isolating_flag, pythons)), None):
         say(f"python {flag} does not load the hook, so it runs without {lost}; drop {flag}")
-    elif words and sys.platform == "linux" and (job := os.getpid()) != 1:  # process 1 would adopt the helper
+    elif wrapper and sys.platform == "linux" and (job := os.getpid()) != 1:  # process 1 would adopt the helper
         with contextlib.suppress(OSError):
             if child := os.fork():
                 os.waitpid(child, 0)
@@ -143,11 +140,11 @@ def _follow(job: int, lost: str) -> None:
         ended = [os.pidfd_open(job)]
     hooked: set[int] = set()
     started = due = time.monotonic()
-    while tree.parent(job) is not None and not select.select(ended, [], [], 0.25)[0]:
+    while job not in hooked and tree.parent(job) is not None and not select.select(ended, [], [], 0.25)[0]:
         if (now := time.monotonic()) < due:
             continue
         due = now + min((now - started) / 100, 10)
-        for pid in () if job in hooked else (job, *tree.descendants(job, sparing=hooked)):
+        for pid in (job, *tree.descendants(job, sparing=hooked)):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as file:
                 maps = file.read()
                 if MARKER in maps:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from cpulaunch.errors import UserError
-from cpulaunch.libraries import openmp_family
+from cpulaunch.libraries import openmp_vendor
 from cpulaunch.model import LOOPBACK, Note, Plan, RankGroup, RankPlan, Situation
 from cpulaunch.planner.allocator import Allocator, plan_allocator
 from cpulaunch.planner.features import plan_features
@@ -26,20 +26,20 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
     mode = _mode(situation, settings)
     openmp = choose_openmp(situation, settings.omp, notes)
     allocator = plan_allocator(situation, settings, notes)
-    reasons["openmp"] = f"{NAMES[openmp.family]}: {openmp.reason}"
+    reasons["openmp"] = f"{NAMES[openmp.vendor]}: {openmp.reason}"
     reasons["allocator"] = f"{allocator.name}: {allocator.reason}"
     common = {
         **dict(settings.env),
         **allocator.env,
         **_preload(situation, settings, allocator, openmp),
-        **plan_spin(situation, settings.spin, openmp.family, notes),
+        **plan_spin(situation, settings.spin, openmp.vendor, notes),
         **_temp_dir(situation, notes),
     }
     ranks = []
     for index, share in enumerate(shares):
         said = notes if index == 0 else []  # the same words would follow for each rank
         shards, shards_reason = plan_shards(situation, settings, share, said)
-        binding = (shards_binding if shards else plan_binding)(situation, settings, openmp.family, share, said)
+        binding = (shards_binding if shards else plan_binding)(situation, settings, openmp.vendor, share, said)
         share = binding.share
         memory, memory_reason = plan_memory(situation, share, settings.memory, said)
         reasons.setdefault("affinity", binding.reason)
@@ -70,7 +70,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 "own_cores": settings.loader_cores > 0,
                 "threads": share.threads,
                 "automatic": binding.automatic,
-                "adaptive_spin": spin_adapts(situation, settings.spin, openmp.family),
+                "adaptive_spin": spin_adapts(situation, settings.spin, openmp.vendor),
                 "pinned": share.pinned,
                 "ours": ours,
             }
@@ -103,7 +103,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         notes.append(Note("not-linux", text, True))
     notes += situation.batch.notes if situation.batch else ()
     size = situation.outer.world_size if situation.outer else len(ranks) if mode == "ddp" else 1
-    return Plan(_kept(ranks, settings, mode), size, mode, openmp.family, allocator.name, reasons, tuple(notes))
+    return Plan(_kept(ranks, settings, mode), size, mode, openmp.vendor, allocator.name, reasons, tuple(notes))
 
 
 def _mode(situation: Situation, settings: Settings) -> str:
@@ -144,7 +144,7 @@ def _preload(situation: Situation, settings: Settings, allocator: Allocator, ope
         path
         for path in theirs
         if not (rival and rival != allocator.name and rival in os.path.basename(path))
-        and (settings.omp == "auto" or openmp_family(path) in (None, openmp.family))
+        and (settings.omp == "auto" or openmp_vendor(path) in (None, openmp.vendor))
     ]
     paths = [*kept, *filter(None, [allocator.preload, openmp.preload])]
     return {} if paths == theirs else {"LD_PRELOAD": ":".join(paths)}

@@ -21,7 +21,7 @@ _KMP_BLOCKTIME = "1"
 
 
 class OpenMP(NamedTuple):
-    family: str
+    vendor: str
     preload: str | None
     reason: str
 
@@ -47,7 +47,7 @@ def choose_openmp(situation: Situation, wanted: str, notes: list[Note]) -> OpenM
     return OpenMP(wanted, situation.runtime.libraries[wanted], "preloaded, as asked")
 
 
-def plan_binding(situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]) -> Binding:
+def plan_binding(situation: Situation, settings: Settings, vendor: str, share: Share, notes: list[Note]) -> Binding:
     theirs = {name: value for name in BINDING_VARIABLES if (value := users_value(situation, name))}
     if situation.machine.system != "linux":
         return Binding(share, {}, (), "this system cannot pin threads")
@@ -55,15 +55,15 @@ def plan_binding(situation: Situation, settings: Settings, family: str, share: S
         if theirs:
             notes.append(Note("conflict", f"--affinity wins over {', '.join(theirs)}", True))
         raw = settings.affinity not in AFFINITY_PRESETS
-        binding = _their_binding(_raw(settings.affinity, family), family, share, notes) if raw else None
-        binding = binding or _our_binding(family, share, settings.affinity)
+        binding = _their_binding(_raw(settings.affinity, vendor), vendor, share, notes) if raw else None
+        binding = binding or _our_binding(vendor, share, settings.affinity)
     else:
-        if family == "gnu" and "KMP_AFFINITY" in theirs:
+        if vendor == "gnu" and "KMP_AFFINITY" in theirs:
             text = "KMP_AFFINITY has no effect: torch loads GNU OpenMP here (--omp intel would obey it)"
             notes.append(Note("inert", text, True))
-        acting = {name: value for name, value in theirs.items() if family != "gnu" or name != "KMP_AFFINITY"}
-        binding = _their_binding(acting, family, share, notes) if acting else None
-        binding = binding or _our_binding(family, share, "auto")
+        acting = {name: value for name, value in theirs.items() if vendor != "gnu" or name != "KMP_AFFINITY"}
+        binding = _their_binding(acting, vendor, share, notes) if acting else None
+        binding = binding or _our_binding(vendor, share, "auto")
         # Inert here, but another library may bring the runtime that obeys it.
         for name in theirs.keys() - acting.keys():
             binding.env.update(_inside({name: theirs[name]}, share, [])[0])
@@ -71,7 +71,7 @@ def plan_binding(situation: Situation, settings: Settings, family: str, share: S
     return binding._replace(unset=unset)
 
 
-def _raw(value: str, family: str) -> dict[str, str]:
+def _raw(value: str, vendor: str) -> dict[str, str]:
     """The variable that a raw --affinity value is meant for."""
     if value.lower() in ("close", "spread"):
         return {"OMP_PROC_BIND": value, "OMP_PLACES": "cores"}
@@ -79,7 +79,7 @@ def _raw(value: str, family: str) -> dict[str, str]:
         name = "GOMP_CPU_AFFINITY"
     elif value[0] == "{" or value.lower().startswith(("cores", "threads", "sockets", "ll_caches", "numa_domains")):
         name = "OMP_PLACES"
-    elif family == "gnu":
+    elif vendor == "gnu":
         raise UserError(f"--affinity {shown(value)} is a KMP_AFFINITY value, which GNU OpenMP ignores; add --omp intel")
     else:
         name = "KMP_AFFINITY"
@@ -92,7 +92,7 @@ def _raw(value: str, family: str) -> dict[str, str]:
     return {name: value}
 
 
-def _our_binding(family: str, share: Share, preset: str) -> Binding:
+def _our_binding(vendor: str, share: Share, preset: str) -> Binding:
     if not share.pinned:
         why = (
             "as asked" if preset == "none" else "the threads do not match the cores, and jobs would pile onto the first"
@@ -104,7 +104,7 @@ def _our_binding(family: str, share: Share, preset: str) -> Binding:
         # All that the main thread starts inherits its place, so that place is the whole share.
         places[0] = share.cpus
         reason = "each thread on its own core; the main thread, whose mask all children inherit, stays free"
-    if family == "gnu":
+    if vendor == "gnu":
         env = {"OMP_PLACES": write_places("OMP_PLACES", places), "OMP_PROC_BIND": "close"}
     else:
         env = {"KMP_AFFINITY": write_places("KMP_AFFINITY", places)}
@@ -134,14 +134,14 @@ def _inside(theirs: dict[str, str], share: Share, notes: list[Note]) -> tuple[di
     return env, lists
 
 
-def _their_binding(theirs: dict[str, str], family: str, share: Share, notes: list[Note]) -> Binding | None:
+def _their_binding(theirs: dict[str, str], vendor: str, share: Share, notes: list[Note]) -> Binding | None:
     env, lists = _inside(theirs, share, notes)
     if not env:
         return None
     floating = share._replace(pinned=False)
-    listing = [name for name in (_GNU_ORDER if family == "gnu" else _KMP_ORDER) if name in env]
+    listing = [name for name in (_GNU_ORDER if vendor == "gnu" else _KMP_ORDER) if name in env]
     unbound = env.get("OMP_PROC_BIND", "").lower() == "false"
-    if unbound and (family == "gnu" or listing[:1] in ([], ["OMP_PLACES"])):
+    if unbound and (vendor == "gnu" or listing[:1] in ([], ["OMP_PLACES"])):
         if listing:
             notes.append(Note("conflict", f"OMP_PROC_BIND=false wins over {', '.join(listing)}", True))
         return Binding(floating._replace(loader_cpus=share.cpus), env, (), "not pinned: your OMP_PROC_BIND")
@@ -155,10 +155,10 @@ def _their_binding(theirs: dict[str, str], family: str, share: Share, notes: lis
     winner = listing[0]
     losers = [
         *listing[1:],
-        *(["OMP_PROC_BIND"] if "OMP_PROC_BIND" in env and family != "gnu" and winner != "OMP_PLACES" else []),
+        *(["OMP_PROC_BIND"] if "OMP_PROC_BIND" in env and vendor != "gnu" and winner != "OMP_PLACES" else []),
     ]
     if losers:
-        notes.append(Note("conflict", f"in {NAMES[family]}, {winner} wins over {', '.join(losers)}", True))
+        notes.append(Note("conflict", f"in {NAMES[vendor]}, {winner} wins over {', '.join(losers)}", True))
     chosen = lists.get(winner, [])
     if 0 < len(chosen) < share.threads:
         text = f"{winner} has {len(chosen)} places for {share.threads} threads, so threads share CPUs"
@@ -170,22 +170,22 @@ def _their_binding(theirs: dict[str, str], family: str, share: Share, notes: lis
     return Binding(share._replace(compute_cpus=compute, loader_cpus=loader, pinned=True), env, (), f"your {winner}")
 
 
-def plan_spin(situation: Situation, spin: int | str, family: str, notes: list[Note]) -> dict[str, str]:
-    own = "GOMP_SPINCOUNT" if family == "gnu" else "KMP_BLOCKTIME"
+def plan_spin(situation: Situation, spin: int | str, vendor: str, notes: list[Note]) -> dict[str, str]:
+    own = "GOMP_SPINCOUNT" if vendor == "gnu" else "KMP_BLOCKTIME"
     theirs = [name for name in SPIN_VARIABLES if users_value(situation, name)]
     for name in theirs:
         if name not in (own, "OMP_WAIT_POLICY"):
-            notes.append(Note("inert", f"{name} has no effect: torch loads {NAMES[family]} here", True))
+            notes.append(Note("inert", f"{name} has no effect: torch loads {NAMES[vendor]} here", True))
         elif spin != "auto":
             notes.append(Note("conflict", f"--spin wins over {name}", True))
     if spin == "forever":
         return {own: "infinite"}
     if isinstance(spin, int):
-        return {own: str(spin * _SPINS_PER_MILLISECOND if family == "gnu" else spin)}
-    return {} if family == "gnu" or {own, "OMP_WAIT_POLICY"} & {*theirs} else {own: _KMP_BLOCKTIME}
+        return {own: str(spin * _SPINS_PER_MILLISECOND if vendor == "gnu" else spin)}
+    return {} if vendor == "gnu" or {own, "OMP_WAIT_POLICY"} & {*theirs} else {own: _KMP_BLOCKTIME}
 
 
-def spin_adapts(situation: Situation, spin: int | str, family: str) -> bool:
+def spin_adapts(situation: Situation, spin: int | str, vendor: str) -> bool:
     """Whether the hook may stop the spinning while others want the CPUs. The other runtimes yield by themselves."""
     chosen = spin != "auto" or any(users_value(situation, name) for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"))
-    return family == "gnu" and not chosen
+    return vendor == "gnu" and not chosen

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from cpulaunch.libraries import openmp_family
+from cpulaunch.libraries import openmp_vendor
 from cpulaunch.model import Note, Situation
 
 # In torch the first wins.
@@ -40,7 +40,7 @@ def preloaded_allocator(situation: Situation) -> str | None:
 
 
 def preloaded_openmp(situation: Situation) -> str | None:
-    return next(filter(None, map(openmp_family, preloaded(situation))), None)
+    return next(filter(None, map(openmp_vendor, preloaded(situation))), None)
 
 
 def settings_set_by_variables(situation: Situation) -> set[str]:

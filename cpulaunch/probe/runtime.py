@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from cpulaunch.files import write_atomically
-from cpulaunch.libraries import LIBRARIES, openmp_family
+from cpulaunch.libraries import LIBRARIES, openmp_vendor
 from cpulaunch.model import Runtime
 from cpulaunch.probe.root import Root, mount_of, read_mounts
 from cpulaunch.process.commands import CommandFailed, run, which
@@ -89,12 +89,12 @@ def _torch_openmp(site: str | None, prefix: str) -> str:
     """Wheels bundle their runtime. conda's torch uses the environment's, where libgomp may be LLVM's."""
     for folder in [f"{site}/torch/lib", f"{site}/torch.libs"] if site else []:
         for name in Root().names(folder):
-            if family := openmp_family(name):
-                return family
+            if vendor := openmp_vendor(name):
+                return vendor
     if os.path.isdir(f"{prefix}/conda-meta"):
         for name in ("libiomp5.so", "libgomp.so.1"):
             if os.path.exists(f"{prefix}/lib/{name}"):
-                return openmp_family(os.path.realpath(f"{prefix}/lib/{name}")) or "gnu"
+                return openmp_vendor(os.path.realpath(f"{prefix}/lib/{name}")) or "gnu"
     return "gnu"
 
 

@@ -206,6 +206,19 @@ IDENTITY = """
     check()
     torch.testing.assert_close(torch.jit.script(net.eval())(torch.ones(1, 3, 8, 8)), net(torch.ones(1, 3, 8, 8)))
     report("checked", checked)
+
+    def is_ours(value):
+        function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        return type(function) is type(check) and "/cpulaunch/_hook/" in function.__code__.co_filename
+
+    loaded = {name: module for name, module in sys.modules.items() if type(module) is type(sys)}
+    modules = [loaded[name] for name in loaded if "cpulaunch" not in name and name != "sitecustomize"]
+    values = [value for module in modules for value in vars(module).values()]
+    owners = modules + [value for value in values if issubclass(type(value), type) and value.__module__ != "__main__"]
+    registered = {id(attribute.installed) for attribute in patching._attributes.values()}
+    found = {f"{owner.__name__}.{name}": id(value) in registered
+             for owner in owners for name, value in list(vars(owner).items()) if is_ours(value)}
+    report("through the registry", found)
 """
 
 
@@ -213,6 +226,7 @@ IDENTITY = """
 def test_every_patched_name_is_to_the_script_the_original(launch):
     walltime = json.dumps({"warning": 10, "stop_signals": [10], "time_to_save": 1})
     flags = f"--cpus {CPUS[0]},{CPUS[1]} --smt --affinity compact --ddp 1 --fast --watch --force-threads --workers 1"
+    flags += " --split 2"
     run = launch(*flags.split(), "job.py", script=IDENTITY, env={"CPULAUNCH_HOOK_WALLTIME": walltime})
     wanted = {
         "torch:set_num_threads",
@@ -224,4 +238,6 @@ def test_every_patched_name_is_to_the_script_the_original(launch):
     checked = run.value("checked")
     assert wanted < set(checked)
     assert {target: lost for target, lost in checked.items() if lost} == {}
+    found = run.value("through the registry")
+    assert found["Thread.start"] and [name for name in found if not found[name]] == []
     assert "switched off" not in run.err

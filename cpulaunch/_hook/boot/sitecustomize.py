@@ -10,11 +10,9 @@ import sys
 def _is_launcher():
     # type: () -> bool
     """A cpulaunch inside a job makes its own plan, and must see the job's variables untouched."""
-    words = getattr(sys, "orig_argv", None) or getattr(sys, "argv", [""])
-    return any(os.path.basename(word) == "cpulaunch" for word in words[:2]) or words[1:3] == [
-        "-m",
-        "cpulaunch",
-    ]
+    argv = getattr(sys, "orig_argv", None) or getattr(sys, "argv", [""])
+    as_module = argv[1:3] == ["-m", "cpulaunch"]
+    return as_module or any(os.path.basename(word) == "cpulaunch" for word in argv[:2])
 
 
 def _is_main_interpreter():
