@@ -78,6 +78,10 @@ class Allocator:
             instance.restype = ctypes.c_void_p
             set_rate(ctypes.c_void_p(instance()), ctypes.c_double(0))
 
+    def keep_thread_heaps(self) -> None:
+        """glibc unmaps each empty 64 MiB heap of a thread, unless the pad is as large."""
+        self._set({"top_pad": 64 << 20})
+
     def stop_keeping(self) -> None:
         self._set(_RETURNING)
 

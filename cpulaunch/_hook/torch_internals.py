@@ -265,7 +265,7 @@ FORWARD_GRADIENTS_ON = "torch:_C._is_fwd_grad_enabled"  # false inside an autogr
 RUN_BACKWARD = "torch.autograd.graph:_engine_run_backward"
 WILL_RUN_NODE = "torch:_C._will_engine_execute_node"
 SET_THREADS = "torch:_C.set_num_threads"
-FUNCTION_MODES = "torch:_C._len_torch_function_stack"
+FUNCTION_MODES = "torch.overrides:_get_current_function_mode_stack"
 TOP_FUNCTION_MODE = "torch.overrides:_get_current_function_mode"
 WITHOUT_TOP_FUNCTION_MODE = "torch.overrides:_pop_mode_temporarily"
 ANY_GLOBAL_HOOK = "torch.nn.modules.module:_has_any_global_hook"
@@ -288,10 +288,19 @@ def is_compiled_code(value: object) -> bool:
     return isinstance(value, type(resolve)) and "_torchdynamo_orig_callable" in vars(value)
 
 
+def has_weights(module: Any) -> bool:
+    """Unlike `parameters()`, this needs no hash of the module."""
+    state = vars(module)
+    own = any(weight is not None for weight in state.get("_parameters", {}).values())
+    return own or any(has_weights(part) for part in state.get("_modules", {}).values() if part is not None)
+
+
 def is_observed() -> bool:
     """Whether something follows this thread's operators or modules, and would miss those of other threads."""
-    tests = (FUNCTION_MODES, DISPATCH_MODES, ANY_GLOBAL_HOOK, PROFILING, IN_FUNCTORCH)
-    return any(resolve(test)() for test in tests) or resolve(FORWARD_AD_LEVEL) >= 0
+    # set_default_device("cpu") adds a mode that changes nothing.
+    modes = [mode for mode in resolve(FUNCTION_MODES)() if str(getattr(mode, "device", "")) != "cpu"]
+    tests = (DISPATCH_MODES, ANY_GLOBAL_HOOK, PROFILING, IN_FUNCTORCH)
+    return bool(modes) or any(resolve(test)() for test in tests) or resolve(FORWARD_AD_LEVEL) >= 0
 
 
 def use_count(tensor: Any) -> int:

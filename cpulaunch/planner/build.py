@@ -85,6 +85,7 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 "shards": [(shard.cpus, shard.threads) for shard in shards],
                 "forced": isinstance(settings.split, int),
                 "allocator": allocator.name,
+                "knobs": allocator.knobs,
                 "quiet": settings.quiet,
             }
         if mode == "ddp":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cpulaunch import cpulist
 from cpulaunch.formatting import counted
-from cpulaunch.model import Core, Note, Shard, Share, Situation
+from cpulaunch.model import Note, Shard, Share, Situation
 from cpulaunch.planner.cores import by_count, per_domain
 from cpulaunch.planner.features import release
 from cpulaunch.planner.openmp import Binding
@@ -21,36 +21,36 @@ def plan_shards(
     per, version = settings.split, situation.runtime.torch_version
     if per is None or per == 1:
         return (), ""
-    if version and release(version) < release(OLDEST_TORCH):
-        notes.append(Note("old-torch", f"--split is off, as torch {version} is older than {OLDEST_TORCH}", True))
-        return (), ""
     cores = situation.machine.cores_within(frozenset(share.compute_cpus))
+    obstacles = {
+        f"torch {version} is older than {OLDEST_TORCH}": version and release(version) < release(OLDEST_TORCH),
+        "it needs Linux": situation.machine.system != "linux",
+        "--compile and --ipex hide the model's operators": settings.compile or settings.ipex,
+        "a rank computes on one core": isinstance(per, str) and min(share.threads, len(cores)) < 2,
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        notes.append(Note("no-split", f"--split is off: {obstacle}", True))
+        return (), ""
     domains = per_domain(cores, per, True, []) if isinstance(per, str) else []
     if isinstance(per, int):
         groups, why = by_count(cores, per, []), f"{per}, as asked; every call that can be split is split"
         if per > share.threads:
             text = f"{per} shards, but a rank has {counted(share.threads, 'thread')}; fewer shards would be faster"
             notes.append(Note("oversubscribed", text, True))
-    elif min(share.threads, len(cores)) < 2:
-        notes.append(Note("one-core", "--split is off: a rank computes on one core", True))
-        return (), ""
     elif 1 < len(domains) <= share.threads:
         groups, why = domains, f"one for each {per}, where split calls prove faster than whole ones"
     else:
         groups, why = by_count(cores, 2, []), "the two halves of the cores, where split calls prove faster"
     # Unpinned threads may still be kept to a whole socket. Any smaller part would be the one that every job picks.
     placed = share.pinned or (groups is domains and settings.affinity != "none")
-    return tuple(_shard(situation, group, share, len(groups), placed) for group in groups), why
-
-
-def _shard(situation: Situation, cores: list[Core], share: Share, count: int, placed: bool) -> Shard:
-    cpus = tuple(sorted(cpu for core in cores for cpu in core.cpus))
-    threads = max(len(cpus) * share.threads // len(share.compute_cpus) if share.pinned else share.threads // count, 1)
-    if count > len(situation.machine.cores_within(frozenset(share.compute_cpus))):
-        threads = 1  # they share the cores
-    if not placed or situation.machine.system != "linux":
-        return Shard((), threads, ())
-    return Shard(cpus, threads, tuple(sorted({core.node for core in cores})))
+    shards = []
+    for group in groups:
+        cpus = tuple(sorted(cpu for core in group for cpu in core.cpus))
+        own = len(cpus) * share.threads // len(share.compute_cpus)
+        threads = max(own if share.pinned and len(groups) <= len(cores) else share.threads // len(groups), 1)
+        nodes = tuple(sorted({core.node for core in group}))
+        shards.append(Shard(cpus, threads, nodes) if placed else Shard((), threads, ()))
+    return tuple(shards), why
 
 
 def shards_binding(situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]) -> Binding:

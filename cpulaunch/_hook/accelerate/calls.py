@@ -69,7 +69,7 @@ class _Calls:
         return __call__
 
     def _outermost(self, plain: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _only_wraps(module):
+        if only_wraps(module):
             return plain(module, *args, **kwargs)
         self._thread.inside, layout.thread.converting = True, self._channels_last
 
@@ -91,7 +91,7 @@ class _Calls:
             self._thread.inside = layout.thread.converting = False
 
 
-def _only_wraps(module: Any) -> bool:
+def only_wraps(module: Any) -> bool:
     """Whether the model is further in. These talk to other ranks or step optimizers: never run them twice."""
     if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
         return True

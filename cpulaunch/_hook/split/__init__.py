@@ -1,7 +1,7 @@
 """--split: each call of a model is divided along the batch, among threads with cores of their own.
 
 The first call with given shapes and flags runs whole and is recorded (`trace`). `proof` follows the batch through
-its operators by the `rules`. Later calls run in shards (`attempt`), which must repeat those operators (`shard`) and
+its operators by the `rules`. Later calls run in shards (`forward`), which must repeat those operators (`shard`) and
 leave Python's objects alone (`state`); otherwise the attempt is dropped, and the call runs whole.
 """
 

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from .. import torch_internals
-from ..accelerate.calls import _only_wraps as only_wraps
-from ..safety import is_main
-from .attempt import Splitter
+from ..accelerate.calls import only_wraps
+from ..steps import on_backward
+from .forward import Splitter
 from .model import Model, tell
-from .nested import Whole
-from .trace import check_autograd, check_layer, running
+from .trace import check_layer, running
 
 _in_backward = torch_internals.resolve(torch_internals.CURRENT_BACKWARD)
 
@@ -33,6 +32,8 @@ class Calls:
         self._thread = _Thread()
         self._pid = os.getpid()
         gc.callbacks.append(self._forget_states)
+        if not config["forced"]:
+            on_backward(lambda loss: None)  # so that backward passes are counted
 
     def wrap(self, inner: Callable[..., Any]) -> Callable[..., Any]:
         thread, outermost = self._thread, self._outermost
@@ -51,11 +52,15 @@ class Calls:
 
     def _outermost(self, inner: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         model = self._models.get(id(module))
-        if only_wraps(module) or (model is None and next(module.parameters(), None) is None):  # a loss, a transform
+        if only_wraps(module) or (model is None and not torch_internals.has_weights(module)):  # a loss, a transform
             return inner(module, *args, **kwargs)
         self._thread.inside = True
         try:
-            if not self._may_split(type(module).__name__):
+            # A worker, a recomputation or an export.
+            if os.getpid() != self._pid or _in_backward() != -1 or torch.jit.is_tracing():
+                return inner(module, *args, **kwargs)
+            if threading.get_ident() != threading.main_thread().ident:
+                tell(type(module).__name__, "it is called outside the main thread")
                 return inner(module, *args, **kwargs)
             if model is None:
                 model = self._models[id(module)] = Model(type(module).__name__, self._splitter)
@@ -63,21 +68,6 @@ class Calls:
             return model.call(inner, module, args, kwargs)
         finally:
             self._thread.inside = False
-
-    def _may_split(self, name: str) -> bool:
-        """Not in a worker, a recomputation or an export."""
-        if os.getpid() != self._pid or not is_main() or _in_backward() != -1 or torch.jit.is_tracing():
-            return False
-        try:
-            if threading.current_thread() is not threading.main_thread():
-                raise Whole("it is called outside the main thread")
-            if torch.is_anomaly_enabled() or torch_internals.is_observed():
-                raise Whole("a transform, mode, profiler or global hook of torch's is active")
-            check_autograd()
-        except Whole as reason:
-            tell(name, str(reason))
-            return False
-        return True
 
     def _forget_states(self, phase: str, info: dict[str, int]) -> None:
         """A State may lead back to its model, which could then never be freed. It is quickly made again."""

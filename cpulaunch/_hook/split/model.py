@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from .. import torch_internals
 from ..notices import notices
 from ..telemetry import count_model_call
-from .attempt import Splitter
-from .nested import Whole, check_unchanged, explain, flatten
+from .forward import Splitter
+from .nested import Refusal, check_unchanged, explain, flatten
 from .proof import Proof, prove
-from .race import Race
 from .state import Generators, State, check_side_effects
-from .trace import Recorder, check_layer, check_tensor
+from .timing import Timing
+from .trace import Recorder, check_autograd, check_layer, check_tensor
 
-_MAX_STEPS = 50_000  # in all proofs that are kept, about 50 MB
-_PATIENCE, _MAX_PAUSE = 32, 256  # calls
+_MAX_OPERATORS = 100_000  # in all proofs that are kept, about 100 MB
+_TELL_AFTER, _PAUSE_AFTER, _MAX_PAUSE = 5, 64, 256  # calls in a row that were not split
 _MAX_FAILURES = 3
 
 
-class _Case:
+class _Signature:
     """What is known of the calls with one set of shapes and flags."""
 
     def __init__(self) -> None:
@@ -31,153 +31,143 @@ class _Case:
         self.refused = False
         self.failures = 0.0
 
-    def fail(self, name: str, reason: str) -> None:
-        """One failure may be a cache being filled, or a rare branch. The next call is then recorded anew."""
-        self.proof, self.failures = None, self.failures + 1
-        if self.failures > _MAX_FAILURES - 1:
-            self.refused = True
-        if self.failures > 1:
-            tell(name, reason)
-
-
-def tell(name: str, reason: str) -> None:
-    notices.tell(f"--split: {name} runs whole, because {reason}")
-
 
 class Model:
     def __init__(self, name: str, splitter: Splitter) -> None:
         self._name, self._splitter = name, splitter
         self.state: State | None = None
         self._names: set[str] = set()
-        self._cases: dict[object, _Case] = {}
-        self._races: dict[object, Race] = {}
-        self._misses = {False: 0, True: 0}  # calls in a row that could not be split, without and with gradients
-        self._writes = 0
-        self._was_split = False
+        self._signatures: dict[object, _Signature] = {}
+        self._weights = 0
+        self._timing = Timing(name, lambda: (name, self._weights, splitter.thread_counts))
+        self._misses = {False: 0, True: 0}  # without and with gradients
+        self._told = False
+        self._writes = self._switches = 0
 
     def call(self, inner: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._timing.before_call()
         try:
             run = self._choose(inner, module, (args, kwargs))
-        except (Whole, Exception) as reason:
-            tell(self._name, explain(reason))
+        except (Refusal, Exception) as reason:
+            self._tell(explain(reason, "it cannot be examined"))
             run = None
-        return run() if run else self._whole(partial(inner, module, *args, **kwargs))
+        if run:
+            return run()
+        self._count_whole()
+        return inner(module, *args, **kwargs)
 
     def _choose(self, inner: Callable[..., Any], module: Any, arguments: Any) -> Callable[[], Any] | None:
-        start, training = time.perf_counter(), torch.is_grad_enabled()
+        """None for a plain call. What is quick to rule out comes first, so that such calls cost next to nothing."""
+        training = torch.is_grad_enabled()
+        given = [*arguments[0], *arguments[1].values()]
+        size = sum(value.numel() for value in given if isinstance(value, torch.Tensor))
+        size = size or sum(tensor.numel() for tensor in flatten(arguments)[1]) or 1
+        kind = training, size.bit_length()
+        if self._timing.verdicts.get(kind) is False or not self._worth_checking(training):
+            return None
+        if torch.is_anomaly_enabled() or torch_internals.is_observed():
+            raise Refusal("a transform, mode, profiler or global hook of torch's is active")
+        check_autograd()
+        signature, state = self._signature(module, arguments)
+        if signature.proof is None:
+            self._timing.drop_round()
+            if signature.refused:
+                return None
+        else:
+            self._misses[training] = 0
+            if not (self._splitter.forced or self._timing.splits(kind, size)):
+                return None
+        run = self._split if signature.proof else self._record
+        return partial(run, signature, state, partial(check_layer, inner, module), arguments)
+
+    def _worth_checking(self, training: bool) -> bool:
+        """A model that is never split is looked at ever more rarely."""
+        self._misses[training] = misses = self._misses[training] + 1
+        if misses > _TELL_AFTER and not self._told:
+            self._tell("its shapes, arguments or attributes keep changing; a call is split once they repeat")
+        return misses <= _PAUSE_AFTER or misses % min(1 << misses.bit_length() >> 2, _MAX_PAUSE) < 2
+
+    def _signature(self, module: Any, arguments: Any) -> tuple[_Signature, State]:
         structure, tensors = flatten(arguments)
         for tensor in tensors:
             check_tensor(tensor)
-        size = max(sum(tensor.numel() for tensor in tensors), 1)
-        race = self._race(training, size)
-        if race.verdict is False or not self._worth_a_look(training):
-            return None
-        if self.state is None or not self.state.is_current():
-            self.state = State(module, self._names)
         state = self.state
+        if state is None or not state.is_current():
+            state = self.state = State(module, self._names)
         if state.refusal:
-            raise Whole(state.refusal)
+            raise Refusal(state.refusal)
+        self._weights = self._weights or sum(t.numel() for t in state.tensors if type(t) is torch.nn.Parameter)
         shapes = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors)
         frozen = bytes(tensor.requires_grad for tensor in state.tensors)
-        modes = training, torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
-        case = self._case((structure, shapes, state.flags, frozen, modes))
-        checked = partial(check_layer, inner, module)
-        whole = partial(inner, module, *arguments[0], **arguments[1])
-        if case.refused:
-            return None
-        if case.proof is None:
-            return partial(self._record, case, state, checked, arguments)
-        self._misses[training] = 0
-        run = partial(self._whole, whole)
-        if race.splits():
-            run = partial(self._split, case, state, checked, arguments)
-        elif race.verdict is False:
-            return None
-        else:
-            start = time.perf_counter()
-        if race.verdict:
-            return run
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+        key, known = (structure, shapes, state.flags, frozen, modes), self._signatures
+        signature = known.pop(key, None)
+        if signature is None:
+            signature = _Signature()
+            if sum(len(other.proof.trace.steps) if other.proof else 50 for other in known.values()) > _MAX_OPERATORS:
+                del known[next(iter(known))]
+        known[key] = signature  # the latest is last
+        return signature, state
 
-        def timed() -> Any:
-            result = run()
-            if case.proof:
-                ends = [*flatten(result)[1], *tensors, *state.tensors] if training else []
-                race.add(time.perf_counter() - start, size, ends)
-            return result
-
-        return timed
-
-    def _race(self, training: bool, size: int) -> Race:
-        """Sizes within a factor of four share a verdict."""
-        key = training, size.bit_length() // 2
-        race = self._races.get(key) or self._races.setdefault(key, Race(self._splitter.forced))
-        race.splits()
-        if race.verdict is False and race.ratio:
-            tell(self._name, "split calls were no faster")
-        return race
-
-    def _worth_a_look(self, training: bool) -> bool:
-        """A model that is never split must not pay for our checks on each call."""
-        self._misses[training] = misses = self._misses[training] + 1
-        if misses == _PATIENCE and not any(case.refused or case.proof is None for case in self._cases.values()):
-            tell(self._name, "its shapes, arguments or attributes differ at each call")
-        return misses <= _PATIENCE or misses % min(1 << misses.bit_length() >> 2, _MAX_PAUSE) < 2
-
-    def _case(self, key: object) -> _Case:
-        case = self._cases.pop(key, None)
-        if case is None:
-            case = _Case()
-            kept = sum(len(other.proof.trace.steps) if other.proof else 50 for other in self._cases.values())
-            if kept > _MAX_STEPS:
-                del self._cases[next(iter(self._cases))]
-        self._cases[key] = case  # the latest is last
-        return case
-
-    def _turn(self, split: bool) -> None:
-        if split != self._was_split:
-            self._was_split = split
-            self._splitter.trim()
-
-    def _whole(self, whole: Callable[[], Any]) -> Any:
-        self._turn(split=False)
-        if torch.is_grad_enabled():
-            count_model_call(())
-        return whole()
-
-    def _record(self, case: _Case, state: State, call: Callable[..., Any], arguments: Any) -> Any:
+    def _record(self, signature: _Signature, state: State, call: Callable[..., Any], arguments: Any) -> Any:
+        """Runs whole, and looks for a proof."""
+        self._count_whole()
         before, generators = flatten(arguments), Generators()
         recorder = Recorder(before[1])
-        result = self._whole(partial(recorder.run, partial(call, *arguments)))
+        result = recorder.run(partial(call, *arguments))
         try:
             check_side_effects(state, generators)
             check_unchanged(arguments, before)
-        except Whole as reason:
+        except Refusal as reason:
             self._writes += 1
-            case.fail(self._name, str(reason))
-            if self._writes > 1:  # a counter makes each call a new case
-                tell(self._name, str(reason))
+            signature.failures += 1
+            signature.proof, signature.refused = None, signature.failures >= _MAX_FAILURES
+            if self._writes > 1:  # the first may have filled a cache
+                self._tell(str(reason))
             return result
-        case.proof = None
         recorder.attempt(recorder.finish, result)
-        recorder.attempt(lambda: setattr(case, "proof", prove(recorder.trace)))
-        if recorder.refusal:
-            case.refused = True
-            tell(self._name, recorder.refusal)
+        recorder.attempt(lambda: setattr(signature, "proof", prove(recorder.trace)))
+        if recorder.refusal:  # an earlier proof stays: it holds for calls that take the earlier branches
+            signature.refused = True
+            self._tell(recorder.refusal)
         return result
 
-    def _split(self, case: _Case, state: State, call: Callable[..., Any], arguments: Any) -> Any:
-        assert case.proof
-        self._turn(split=True)
+    def _split(self, signature: _Signature, state: State, call: Callable[..., Any], arguments: Any) -> Any:
+        assert signature.proof
+        self._switch(split=True)
         try:
-            result, case.proof = self._splitter.attempt(case.proof, state, call, arguments)
-        except (Whole, Exception) as error:
-            reason = explain(error)
+            result, signature.proof = self._splitter.attempt(signature.proof, state, call, arguments)
+        except (Refusal, Exception) as error:
+            reason = explain(error, "it fails on a part of the batch")
         else:
-            case.failures = max(case.failures - 0.25, 0)
+            signature.failures = max(signature.failures - 0.25, 0)
             return result
         # An error that is the script's own now comes as under plain python, and counts as no failure.
-        result = self._record(case, state, call, arguments)
-        proof = case.proof
-        case.fail(self._name, reason)
-        case.proof = proof
+        self._timing.drop_round()
+        result = self._record(signature, state, call, arguments)
+        signature.failures += 1
+        if signature.failures > 1 and not signature.refused:  # one may be a rare branch
+            self._tell(reason)
+        if signature.failures >= _MAX_FAILURES:
+            signature.proof, signature.refused = None, True
         return result
+
+    def _tell(self, reason: str) -> None:
+        self._told = True
+        tell(self._name, reason)
+
+    def _count_whole(self) -> None:
+        self._switch(split=False)
+        if torch.is_grad_enabled():
+            count_model_call(())
+
+    def _switch(self, split: bool) -> None:
+        """The heaps of the way that ends would keep a step's activations. Refilling costs, so trims grow rarer."""
+        if split != self._switches % 2:
+            self._switches += 1
+            if self._switches < 8 or self._switches & (self._switches - 1) == 0:
+                self._splitter.trim()
+
+
+def tell(name: str, reason: str) -> None:
+    notices.tell(f"--split: {name} runs whole, because {reason}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import operator
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -14,20 +15,27 @@ from ..notices import first_line
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), range, enum.Enum, type)
 SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
+_EXACT_SCALARS = frozenset(SCALARS)
 MAX_ITEMS = 10_000
 
 
-class Whole(BaseException):
+class Refusal(BaseException):
     """Why a call cannot be split. It is no Exception, so that a forward pass does not catch it."""
 
 
-def explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, Whole) else f"it fails on a part of the batch ({first_line(error)})"
+def explain(error: BaseException, otherwise: str) -> str:
+    """Why the call runs whole. An error that a signal's handler has raised meanwhile is the script's, and goes on."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in zip(frames, frames[1:]):
+        for value in frame.f_locals.values():  # a handler is given the frame that it interrupts
+            if value is caller or (type(value) is tuple and any(item is caller for item in value)):
+                raise error
+    return str(error) if isinstance(error, Refusal) else f"{otherwise} ({first_line(error)})"
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """An operator's arguments with each tensor changed. Tuples of any class become plain ones."""
-    if isinstance(value, SCALARS):
+    if type(value) in _EXACT_SCALARS:  # quicker than the test below, and this runs for every operator
         return value
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -38,9 +46,9 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return {key: mapped(item, change) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*mapped((value.start, value.stop, value.step), change))
-    if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):
+    if _is_scalar(value):
         return value
-    raise Whole(f"it hands torch a {type(value).__name__}")
+    raise Refusal(f"it hands torch a {type(value).__name__}")
 
 
 def flatten(value: Any) -> tuple[tuple[Any, ...], list[Any]]:
@@ -53,15 +61,19 @@ def flatten(value: Any) -> tuple[tuple[Any, ...], list[Any]]:
         structure.append(type(item))
         if isinstance(item, torch.Tensor):
             structure[-1] = tensors.setdefault(id(item), (len(tensors), item))[0]
-        elif isinstance(item, SCALARS) or (type(item).__module__ == "numpy" and not hasattr(item, "__len__")):
+        elif _is_scalar(item):
             structure.append(item)
         else:
             inside = _contents(item)
             structure.append(len(inside))
             pending += reversed(inside)
         if len(structure) + len(pending) > MAX_ITEMS:  # also ends a structure that holds itself
-            raise Whole(f"it takes or returns over {MAX_ITEMS} Python objects")
+            raise Refusal(f"it takes or returns over {MAX_ITEMS} Python objects")
     return tuple(structure), [tensor for _, tensor in tensors.values()]
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, SCALARS) or (type(value).__module__ == "numpy" and not hasattr(value, "__len__"))
 
 
 def _contents(value: Any) -> list[Any]:
@@ -70,7 +82,7 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, (tuple, list, dict)):
         return [*(value.items() if isinstance(value, dict) else value), *attributes]
     if callable(value) or not attributes:
-        raise Whole(f"it takes or returns a {type(value).__name__}")
+        raise Refusal(f"it takes or returns a {type(value).__name__}")
     return attributes
 
 
@@ -82,4 +94,4 @@ def rebuilt(value: Any, old: list[Any], new: list[Any]) -> Any:
 def check_unchanged(arguments: Any, before: tuple[tuple[Any, ...], list[Any]]) -> None:
     structure, tensors = flatten(arguments)
     if structure != before[0] or not all(map(operator.is_, tensors, before[1])):
-        raise Whole("it changes its arguments")
+        raise Refusal("it changes its arguments")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .nested import Whole
+from .nested import Refusal
 from .rules import COMBINED, RESHAPES, index_items, is_template, labels_of
 from .trace import Ref, Step, Trace
 
@@ -53,7 +53,7 @@ class Proof:
         while pending:
             number = pending.pop()
             if number in self.trace.outside:
-                raise Whole("it pairs the samples with the rows of a buffer or weight")
+                raise Refusal("it pairs the samples with the rows of a buffer or weight")
             for step, mention in mentions.get(number, ()):
                 for other, wanted in _cuts_with(step, mention, cuts[number], self.batch).items():
                     if wanted is None:
@@ -87,7 +87,7 @@ def prove(trace: Trace) -> Proof:
         try:
             proof = Proof(trace, ref.shape[dim], {}).extended(ref, Cut(dim), mentions)
             _check_work(proof)
-        except Whole as reason:
+        except Refusal as reason:
             refusal = refusal or reason
             continue
         # An argument that never meets the first would be computed whole in each shard.
@@ -95,30 +95,30 @@ def prove(trace: Trace) -> Proof:
             if other.number not in proof.cuts and other.shape[other_dim] == proof.batch:
                 try:
                     proof = proof.extended(other, Cut(other_dim), mentions)
-                except Whole:
+                except Refusal:
                     continue
         return proof
     if all(ref.shape[:1] == (1,) for ref in trace.inputs if ref.shape):
-        raise Whole("its batch has one sample" if trace.inputs else "it takes no tensor")
-    raise refusal or Whole("no argument has a batch dimension")
+        raise Refusal("its batch has one sample" if trace.inputs else "it takes no tensor")
+    raise refusal or Refusal("no argument has a batch dimension")
 
 
 def _check_work(proof: Proof) -> None:
     """An argument such as the labels can always be cut, and would leave all the work to each shard."""
     numbers = [{ref.number for ref in step.operands} for step in proof.trace.steps]
     if not any(mentioned & proof.cuts.keys() and mentioned & proof.trace.outside for mentioned in numbers):
-        raise Whole("its batch meets no weight")
+        raise Refusal("its batch meets no weight")
     for step in proof.trace.steps:
         if step.name == "batch_norm" and step.deferred and step.args[0].number not in proof.cuts:
-            raise Whole("batch norm sees something other than the batch")
+            raise Refusal("batch norm sees something other than the batch")
 
 
 def _refs(step: Step) -> list[Ref]:
     return [ref for ref in (*step.operands, *step.results) if not is_template(step, ref)]
 
 
-def _mixes(step: Step) -> Whole:
-    return Whole(f"{'indexing' if step.name.endswith('etitem') else step.name} works across the samples of a batch")
+def _mixes(step: Step) -> Refusal:
+    return Refusal(f"{'indexing' if step.name.endswith('etitem') else step.name} works across the samples of a batch")
 
 
 def _cuts_with(step: Step, ref: Ref, cut: Cut, batch: int) -> dict[Ref, Cut | None]:

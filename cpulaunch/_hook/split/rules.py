@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .nested import Whole
+from .nested import Refusal
 from .trace import Ref, Step
 
 Labels = dict[Ref, Sequence[Hashable]]
@@ -47,7 +47,7 @@ def _rule(names: str | frozenset[str]) -> Callable[[Rule], Rule]:
 
 def labels_of(step: Step) -> Labels:
     if step.name not in RULES:
-        raise Whole(f"it uses {step.name}, which is not known to keep samples apart")
+        raise Refusal(f"it uses {step.name}, which is not known to keep samples apart")
     return RULES[step.name](step)
 
 
@@ -82,10 +82,11 @@ def _dims(dims: Any, ref: Ref) -> list[int]:
     log10 log1p logit logaddexp xlogy erf erfc lgamma sin cos tan asin acos atan atan2 sinh cosh tanh floor ceil round
     trunc clamp clip clamp_min clamp_max maximum minimum lerp addcmul addcdiv nan_to_num isnan isinf isfinite
     eq ne lt le gt ge and or ror xor invert logical_and logical_or logical_not logical_xor bitwise_and bitwise_or
-    bitwise_not masked_fill fill zero copy clone contiguous detach data requires_grad to type_as cpu float double half
+    bitwise_not masked_fill fill zero copy clone contiguous detach data to type_as cpu float double half
     bfloat16 long short byte zeros_like ones_like empty_like full_like rand_like randn_like expand expand_as
     broadcast_to tensor as_tensor new_tensor relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid log_sigmoid
-    softplus softsign hardtanh hardswish hardsigmoid hardshrink softshrink tanhshrink threshold _threshold dropout"""
+    softplus softsign hardtanh hardswish hardsigmoid hardshrink softshrink tanhshrink threshold _threshold dropout
+    rfloordiv rmod bitwise_xor hypot isclose special_erf special_erfc special_expit special_log1p special_ndtr"""
 )
 def _elementwise(step: Step) -> Labels:
     return {ref: _from_right(ref) for ref in (*step.operands, *step.results)}
@@ -94,14 +95,14 @@ def _elementwise(step: Step) -> Labels:
 @_rule("where")
 def _where(step: Step) -> Labels:
     if len(step.args) + len(step.kwargs) == 1:
-        raise Whole("the size of a tensor depends on the data")
+        raise Refusal("the size of a tensor depends on the data")
     return _elementwise(step)
 
 
 @_rule("normal uniform bernoulli")
 def _random_fill(step: Step) -> Labels:
     if len(step.operands) != 1 or step.operands[0].number != step.results[0].number:
-        raise Whole(f"it uses {step.name}, which is not known to keep samples apart")
+        raise Refusal(f"it uses {step.name}, which is not known to keep samples apart")
     return _elementwise(step)
 
 
@@ -111,14 +112,14 @@ def _read(step: Step) -> Labels:
     if step.results or step.name == "type":
         return _elementwise(step)
     if step.operands[0].dtype.is_floating_point and step.name != "bool":
-        raise Whole("it reads a tensor's values into Python")
+        raise Refusal("it reads a tensor's values into Python")
     return {step.operands[0]: _from_right(step.operands[0])} if step.name == "contains" else {}
 
 
 @_rule("float")
 def _float(step: Step) -> Labels:
     if not step.results:
-        raise Whole("it reads a tensor's values into Python")
+        raise Refusal("it reads a tensor's values into Python")
     return _elementwise(step)
 
 
@@ -162,13 +163,16 @@ def _last(count: int) -> range:
     return range(-count, 0)
 
 
-_along("softmax log_softmax softmin cumsum cumprod narrow gather scatter scatter_add", lambda step: step.arg(1, "dim"))
+_along(
+    "softmax log_softmax softmin cumsum cumprod cummax logcumsumexp narrow gather scatter scatter_add",
+    lambda step: step.arg(1, "dim"),
+)
 _along("cat concat concatenate", lambda step: step.arg(1, "dim", 0))
 _along("glu sort argsort", lambda step: step.arg(1, "dim", -1))
 _along("split chunk tensor_split split_with_sizes", lambda step: step.arg(2, "dim", 0))
 _along("topk diff", lambda step: step.arg(2, "dim", -1))
 _along("normalize", lambda step: step.arg(2, "dim", 1))
-_along("repeat_interleave", lambda step: step.arg(2, "dim"))
+_along("repeat_interleave take_along_dim", lambda step: step.arg(2, "dim"))
 _along("roll", lambda step: step.arg(2, "dims"))
 _along("flip", lambda step: step.args[1:] if len(step.args) > 2 else step.arg(1, "dims"))
 _along("tril triu", lambda step: _last(2))
@@ -189,7 +193,7 @@ for _count in 1, 2, 3:
 def _by_first_dimension(step: Step) -> Labels:
     x = step.arg(0, "input")
     if step.name == "instance_norm" and step.arg(1, "running_mean") and step.arg(5, "use_input_stats", True):
-        raise Whole("instance_norm updates its running statistics")
+        raise Refusal("instance_norm updates its running statistics")
     unbatched = step.name[-2].isdigit() and len(x.shape) != int(step.name[-2]) + 2
     return {} if unbatched else {x: _only(x, 0), step.result: _only(step.result, 0)}
 
@@ -197,7 +201,7 @@ def _by_first_dimension(step: Step) -> Labels:
 @_rule("batch_norm")
 def _batch_norm(step: Step) -> Labels:
     if step.function.__module__ != torch.nn.functional.__name__:  # torch.batch_norm orders its arguments otherwise
-        raise Whole("it uses torch.batch_norm, which is not known to keep samples apart")
+        raise Refusal("it uses torch.batch_norm, which is not known to keep samples apart")
     return {ref: _from_right(ref, [1]) for ref in (step.args[0], step.result)}
 
 
@@ -245,9 +249,9 @@ def _permutation(step: Step) -> Labels:
 def _by_leading_dimensions(step: Step) -> Labels:
     x, leading = step.arg(0, "input"), list(range(len(step.result.shape) - 1))
     if step.name == "one_hot" and step.arg(1, "num_classes", -1) < 0:
-        raise Whole("the size of a tensor depends on the data")
+        raise Refusal("the size of a tensor depends on the data")
     if step.name == "embedding" and (step.kwargs["scale_grad_by_freq"] or step.kwargs["max_norm"]):
-        raise Whole("an embedding counts or rescales the rows that a batch uses")
+        raise Refusal("an embedding counts or rescales the rows that a batch uses")
     labels: Labels = {x: [*leading, None][: len(x.shape)], step.result: [*leading, None]}
     if step.name == "linear" and (bias := step.arg(2, "bias")) and len(bias.shape) > 1:
         return {}
@@ -356,7 +360,7 @@ def _index(step: Step) -> Labels:
     picks, rank = [], 0
     for item, dims in index_items(step):
         if _is_mask(item):
-            raise Whole("the size of a tensor depends on the data")
+            raise Refusal("the size of a tensor depends on the data")
         if item is ... or item == slice(None):
             source[dims.start : dims.stop] = dims
             out += dims

@@ -10,13 +10,14 @@ import torch
 
 from .. import torch_internals
 from ..patching import override_operator
-from . import together
-from .nested import Whole, flatten, mapped
+from . import collectives
+from .nested import Refusal, flatten, mapped
 from .proof import Cut, Part, Proof, picked_rows
 from .rules import COMBINED, RANDOM, RECURRENT, SIZED
-from .team import Stopped, meeting, this
+from .threads import Stopped, this
 from .trace import QUERIES, Mode, Numbers, Ref, Step, check_autograd, check_tensor, name_of, running, storage, unnoticed
 
+_SEED_STEP = 0x9E3779B97F4A7C15
 _DIVISIONS = ("div", "truediv", "divide", "true_divide")
 
 
@@ -28,7 +29,7 @@ def share_dropout_masks() -> None:
         fill = partial(operator.redispatch, torch_internals.after_backend_select(keys), **options)
         shard = running.mode
         if isinstance(shard, Shard):
-            return together.draw_mask(mask, p, shard.part, shard.mask_cut(), fill)
+            return collectives.draw_mask(mask, p, shard.part, shard.mask_cut(), fill)
         return fill(mask, p)
 
     override_operator("split", "aten::bernoulli_.float", "BackendSelect", bernoulli, with_keyset=True)
@@ -46,9 +47,10 @@ class Shard(Mode):
         self.outside: dict[int, Any] = {}
         self.leaves: dict[int, Any] = {}  # stand in for arguments and weights, so that the shard has its own graph
         self.writes: list[Callable[[], object]] = []
-        self._numbers, self._meeting = Numbers(), meeting()
+        self._numbers, self._group, self._index = Numbers(), this.group, this.index
         self._steps = iter(proof.trace.steps)
         self._step: Step
+        self._shares = torch.tensor([part.size / part.batch for part in parts], dtype=torch.float64)
 
     def arguments(self, tensors: list[Any]) -> list[Any]:
         own = []
@@ -62,7 +64,7 @@ class Shard(Mode):
         result = super().run(call)
         structure, tensors = flatten(result)
         if next(self._steps, None) or structure != self.proof.trace.structure:
-            raise Whole("what it returns depends on the batch's size or data")
+            raise Refusal("what it returns depends on the batch's size or data")
         for ref, tensor in zip(self.proof.trace.outputs, tensors):
             self._operand(ref, tensor)
         return result, tensors
@@ -74,18 +76,21 @@ class Shard(Mode):
             # Counts of elements are compared with sums, and those are the whole batch's.
             whole = name == "numel" and self._numbers.get(args[0]) in self.proof.cuts
             return answer // self.part.size * self.part.batch if whole else answer
-        if self._meeting.error:
-            raise Stopped
+        self._group.in_torch[self._index] = True
         try:
+            if self._group.error:
+                raise Stopped
             return self._follow(function, args, kwargs or {})
         except BaseException as error:
-            self._meeting.fail(error)  # even if the model catches it
+            self._group.fail(error)  # even if the model catches it
             raise
+        finally:
+            self._group.in_torch[self._index] = False
 
     def _follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         step = next(self._steps, None)
         if step is None or function != step.function:
-            raise Whole("which operators it runs depends on the batch's size or data")
+            raise Refusal("which operators it runs depends on the batch's size or data")
         self._step = step
         check_autograd()
         refs, operands = iter(step.operands), []
@@ -110,8 +115,8 @@ class Shard(Mode):
         self._check_result(step, operands, result)
         return result
 
-    def _differs(self) -> Whole:
-        return Whole(f"what it gives to {self._step.name} depends on the batch's size or data")
+    def _differs(self) -> Refusal:
+        return Refusal(f"what it gives to {self._step.name} depends on the batch's size or data")
 
     def _leaf(self, ref: Ref, tensor: Any) -> Any:
         if ref.requires_grad:
@@ -124,13 +129,13 @@ class Shard(Mode):
         if number is None and ref.number in self.proof.trace.outside and ref.number not in self.outside:
             check_tensor(tensor)
             if (tensor.shape, tensor.dtype, tensor.requires_grad) != (ref.shape, ref.dtype, ref.requires_grad):
-                raise Whole("a weight or buffer keeps changing its shape or type")
+                raise Refusal("a weight or buffer keeps changing its shape or type")
             self.outside[ref.number] = tensor
             self._numbers.set(tensor, ref.number)
             if ref.requires_grad:
                 self._leaf(ref, tensor.detach())
         elif number != ref.number:
-            raise Whole("which tensors it uses depends on the batch's size or data")
+            raise Refusal("which tensors it uses depends on the batch's size or data")
         return self.leaves.get(ref.number, tensor)
 
     def _with_other_sizes(self, pattern: Any, args: Any) -> Any:
@@ -154,13 +159,13 @@ class Shard(Mode):
     def _own_rows(self, rows: Any) -> Any:
         rows = rows - self.part.start
         if rows.min() < 0 or rows.max() >= self.part.size:
-            raise Whole("indexing works across the samples of a batch")
+            raise Refusal("indexing works across the samples of a batch")
         return rows
 
     def _compute(self, step: Step, args: Any, kwargs: dict[str, Any]) -> Any:
         cuts = self.proof.cuts
         if step.deferred and step.name == "batch_norm":
-            result, update = together.batch_norm(step, args, kwargs, self.parts)
+            result, update = collectives.batch_norm(step, args, kwargs, self._shares)
             self.writes.append(update)
             return result
         if step.deferred:
@@ -169,10 +174,10 @@ class Shard(Mode):
         if step.name in RANDOM:
             if not step.operands:
                 self._learn(step.result, torch.empty(*args or [kwargs["size"]]))
-            return together.draw(step, args, kwargs, self.part, self.proof.cuts.get(step.result.number))
+            return collectives.draw(step, args, kwargs, self.part, self.proof.cuts.get(step.result.number))
         reduces = step.name in COMBINED and not (step.results and step.results[0].number in cuts)
         if reduces and any(ref.number in cuts for ref in step.operands):
-            return together.reduce(step, args, kwargs, self.part)
+            return collectives.reduce(step, args, kwargs, self.part)
         result = step.function(*args, **kwargs)
         if step.name == "arange":
             self._learn(step.result, result)
@@ -193,9 +198,9 @@ class Shard(Mode):
 
         with unnoticed():
             if mapped(result, mention) != step.result:
-                raise Whole("it branches on the data, and too often another way")
+                raise Refusal("it branches on the data, and too often another way")
             if step.view is not None and step.view != (storage(result) == storage(operands[0])):
-                raise Whole(f"whether {step.name} copies depends on the batch's size")
+                raise Refusal(f"whether {step.name} copies depends on the batch's size")
 
     def _learn(self, ref: Ref, tensor: Any) -> None:
         """Checks a result's shape. A tensor made from the batch's size, which no argument meets, is cut from now."""
@@ -210,6 +215,11 @@ class Shard(Mode):
                         self.proof = proof
                         return
         raise self._differs()
+
+    def seed(self, draw: Callable[[], int]) -> int:
+        """One is drawn, as in a whole call. Shards derive their own from it, unless all compute the same tensor."""
+        own = self._index * _SEED_STEP if self.mask_cut() else 0
+        return int(self._group.once("seed", draw) + own) % 2**63
 
     def mask_cut(self) -> Cut | None:
         """Where the batch lies in a dropout mask of the operator that is running."""

@@ -6,6 +6,7 @@ A change in them calls for a new proof. A write to them by the pass itself would
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import gc
 import logging
@@ -23,7 +24,7 @@ from typing import Any
 import torch
 
 from .. import torch_internals
-from .nested import SCALARS, Whole
+from .nested import SCALARS, Refusal
 from .trace import HOOKS
 
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -35,6 +36,7 @@ _OPAQUE += (random.Random,)  # type: ignore[assignment]
 _COMPILED = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
 _DYNAMIC = {"getattr", "setattr", "vars", "__dict__"}
 _SEEDING = {"manual_seed", "set_rng_state", "fork_rng"}
+_COLLECTIVES = {"all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_to_all", "barrier"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _HOOK = __name__.split(".")[0]
 # Their methods have the names of tensors' (`to`, `log`), and lead to all of a trainer.
@@ -60,6 +62,16 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(texts, *inner)
 
 
+@functools.lru_cache(4096)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    """Not attributes: a loop's variable `step` is nothing to a pass that reads `self.step`."""
+    if "globals" in code.co_names:
+        return _names_in(code)
+    inner = (_globals_in(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    return frozenset(own).union(*inner)
+
+
 class State:
     def __init__(self, model: Any, names: set[str]) -> None:
         """`names` are those that the model's code uses. It grows here, and may be kept for the next time."""
@@ -74,6 +86,8 @@ class State:
                 break
         if self._script_names & _SEEDING:
             self.refusal = "it sets torch's seed"
+        if self._script_names & _COLLECTIVES:
+            self.refusal = "it talks to other ranks"
         self.flags = hash(repr(self._flags))
         self._copies = [container.copy() for container in self._containers]
         self._spaces = [space for _, space, _ in self._namespaces]
@@ -157,7 +171,8 @@ class State:
             self._names |= names
             self._script_names |= names
             self._cells += cells
-            found = self._watch(None, function.__globals__, names) + self._watch(function, vars(function), names)
+            found = self._watch(None, function.__globals__, _globals_in(function.__code__))
+            found += self._watch(function, vars(function), names)
             return [*found, *(value for _, value in cells), function.__defaults__, function.__kwdefaults__]
         if origin == "library":
             self._names |= names
@@ -256,6 +271,6 @@ class Generators:
 
 def check_side_effects(state: State, generators: Generators) -> None:
     if changes := state.changes(undo=False):
-        raise Whole(f"its forward pass writes to {changes[0]}")
+        raise Refusal(f"its forward pass writes to {changes[0]}")
     if generators.moved_outside_torch():
-        raise Whole("it draws random numbers outside torch")
+        raise Refusal("it draws random numbers outside torch")

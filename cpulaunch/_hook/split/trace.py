@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import torch_internals
-from .nested import Whole, explain, flatten, mapped
+from .nested import Refusal, explain, flatten, mapped
 
 # They tell about a tensor, and nothing of its values. What Python makes of a size shows in the operators after.
 QUERIES = frozenset(
@@ -44,22 +44,22 @@ def name_of(function: Any) -> tuple[str, bool]:
             name = name.strip("_").replace("rand", "and")
             _names[function] = name[1:] if name in _IN_PLACE and name != "setitem" else name, name in _IN_PLACE
         else:
-            _names[function] = name.rstrip("_"), name.endswith("_")
+            _names[function] = name if name == "requires_grad_" else name.rstrip("_"), name.endswith("_")
     return _names[function]
 
 
 def check_autograd() -> None:
     """What runs again in the backward pass, or has one of its own, is out of our sight."""
     if not _forward_gradients_on() and not torch.is_inference_mode_enabled():
-        raise Whole("it uses an autograd.Function, whose backward pass cannot be checked")
+        raise Refusal("it uses an autograd.Function, whose backward pass cannot be checked")
     if _saved_tensor_hooks(False):
-        raise Whole("it uses activation checkpointing, or other hooks on saved tensors")
+        raise Refusal("it uses activation checkpointing, or other hooks on saved tensors")
 
 
 def check_tensor(tensor: Any) -> None:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or type(tensor).__module__.startswith(_HOOK)
     if not plain or tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
-        raise Whole("it uses a tensor that is not a plain, dense one on the CPU")
+        raise Refusal("it uses a tensor that is not a plain, dense one on the CPU")
 
 
 def storage(tensor: Any) -> object:
@@ -96,7 +96,7 @@ def check_layer(call: Callable[..., Any], module: Any, args: Any, kwargs: dict[s
 
     def check() -> None:
         if torch_internals.has_hooks(module):
-            raise Whole(HOOKS)
+            raise Refusal(HOOKS)
         # Under a mode this class gives up a fast path, whose results differ where the batch is padded.
         padded = kwargs.get("src_key_padding_mask", args[2] if len(args) > 2 else None) is not None
         if (
@@ -105,7 +105,7 @@ def check_layer(call: Callable[..., Any], module: Any, args: Any, kwargs: dict[s
             and not module.training
             and module.use_nested_tensor
         ):
-            raise Whole("nn.TransformerEncoder evaluates padded batches as nested tensors")
+            raise Refusal("nn.TransformerEncoder evaluates padded batches as nested tensors")
 
     mode = running.mode
     assert mode
@@ -181,6 +181,7 @@ class Trace:
         self.inputs: list[Ref] = []
         self.outputs: list[Ref] = []
         self.structure: tuple[Any, ...] = ()  # of the result
+        self.strides: dict[int, tuple[int, ...]] = {}  # of the outputs, which decide what `view` accepts
         self.outside: set[int] = set()  # tensors that are neither arguments nor made by the call, like weights
         self.reached: dict[int, set[int]] = {}  # the inputs, weights and other outputs that an output's gradient meets
 
@@ -218,8 +219,8 @@ class Recorder(Mode):
             if not self.refusal:
                 with unnoticed():
                     action(*args)
-        except (Whole, Exception) as reason:
-            self.refusal = explain(reason)
+        except (Refusal, Exception) as reason:
+            self.refusal = explain(reason, "its operators cannot be followed")
 
     def _ref(self, tensor: Any, made: bool) -> Ref:
         number = self._numbers.get(tensor)
@@ -242,7 +243,7 @@ class Recorder(Mode):
         check_autograd()
         step.args, step.kwargs = mapped((args, kwargs), mention)
         if self._written(operands):
-            raise Whole("something that torch does not show writes to a tensor")
+            raise Refusal("something that torch does not show writes to a tensor")
 
     def _written(self, tensors: list[Any]) -> list[Any]:
         versions = map(torch_internals.version, tensors)
@@ -262,9 +263,9 @@ class Recorder(Mode):
             step.deferred = not operands[0].is_floating_point() and not operands[0].dim()  # it counts batches
         step.result = mapped(result, mention)
         if step.kwargs.get("out") is not None:
-            raise Whole(f"it calls {step.name} with out=")
+            raise Refusal(f"it calls {step.name} with out=")
         if self._deferred & ({*map(storage, operands)} - {*map(storage, written if step.deferred else ())}):
-            raise Whole("it reads a buffer that it has updated")
+            raise Refusal("it reads a buffer that it has updated")
         for tensor in written:
             self._note_write(step, tensor)
         if isinstance(result, torch.Tensor):
@@ -280,7 +281,7 @@ class Recorder(Mode):
         if step.deferred:
             self._deferred.add(key)
         elif key in self._given_storages:
-            raise Whole(f"{step.name} writes to a buffer, weight or argument")
+            raise Refusal(f"{step.name} writes to a buffer, weight or argument")
         for reshape, view in self._reshapes.pop(key, ()):
             reshape.view = view
 
@@ -290,12 +291,13 @@ class Recorder(Mode):
         trace.outputs = [self._ref(tensor, made=False) for tensor in outputs]
         trace.outside = self._given.keys() - {ref.number for ref in trace.inputs}
         if self._written(outputs):
-            raise Whole("something that torch does not show writes to a tensor")
+            raise Refusal("something that torch does not show writes to a tensor")
         if self._numbers.held_by_python() - self._given.keys() - {ref.number for ref in trace.outputs}:
-            raise Whole("it keeps a tensor that it has computed")
+            raise Refusal("it keeps a tensor that it has computed")
         made = {ref.number: t for ref, t in zip(trace.outputs, outputs) if ref.number not in self._given}
+        trace.strides = {number: torch.empty_like(tensor).stride() for number, tensor in made.items()}
         if any(tensor.requires_grad and tensor.is_leaf for tensor in made.values()):
-            raise Whole("it returns a new leaf of autograd")
+            raise Refusal("it returns a new leaf of autograd")
         given, ends = _edges(self._given), _edges(made)
         trace.reached = {number: _reached(edge[0], given, ends) for edge, number in ends.items()}
 

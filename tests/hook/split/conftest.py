@@ -1,13 +1,11 @@
 import functools
-import os
 
 import pytest
 import torch
 
 from cpulaunch._hook.notices import notices
 from cpulaunch._hook.patching import patch
-from cpulaunch._hook.safety import MAIN_PID
-from cpulaunch._hook.split import attempt
+from cpulaunch._hook.split import forward
 from cpulaunch._hook.split.calls import Calls
 
 SHARDS = 3  # so that most batches divide unevenly
@@ -16,7 +14,7 @@ SHARDS = 3  # so that most batches divide unevenly
 @functools.cache
 def calls():
     """One for the process, whose threads last."""
-    return Calls({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system"})
+    return Calls({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system", "knobs": []})
 
 
 class Split:
@@ -50,15 +48,14 @@ class Split:
 @pytest.fixture
 def split(monkeypatch):
     """In float64, where a wrong result cannot pass for rounding."""
-    result, original, threads = Split(), attempt.Splitter.attempt, torch.get_num_threads()
+    result, original, threads = Split(), forward.Splitter.attempt, torch.get_num_threads()
 
     def counting(*args):
         value = original(*args)
         result.count += 1
         return value
 
-    monkeypatch.setattr(attempt.Splitter, "attempt", counting)
-    monkeypatch.setenv(MAIN_PID, str(os.getpid()))
+    monkeypatch.setattr(forward.Splitter, "attempt", counting)
     monkeypatch.setattr(notices, "tell", result.lines.append)
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)

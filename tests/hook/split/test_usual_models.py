@@ -207,8 +207,8 @@ def test_transformers_model_with_its_own_loss(split, name, padded):
         model = kind(kind.config_class(**TRANSFORMERS[name])).train()
 
         def loss_of(step):
-            x = torch.randint(1, 20, (5, 5))
-            mask = torch.arange(5) < torch.tensor([[5], [5], [5], [2], [1 + step]])  # the first shard has no padding
+            x = torch.randint(1, 20, (7, 7))
+            mask = torch.arange(7) < torch.tensor([*[[7]] * 5, [2], [1 + step]])  # the first shard has no padding
             labels = x[:, 0] % 2 if "Classification" in name else x.masked_fill(~mask, -100)
             return model(input_ids=x, labels=labels, **({"attention_mask": mask.long()} if padded else {})).loss
 
@@ -217,4 +217,5 @@ def test_transformers_model_with_its_own_loss(split, name, padded):
     torch.manual_seed(0)
     expected = run()
     torch.testing.assert_close(split.run(run), expected, rtol=1e-4, atol=1e-6)  # their losses are in float32
-    assert (split.count, split.lines) == (3, [])
+    assert split.count >= 2  # a classifier's first call notes its kind of problem
+    assert not split.lines

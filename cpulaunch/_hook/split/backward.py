@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from .. import torch_internals
 from .proof import Cut, Part
-from .team import Team
+from .threads import Threads, this
 
 _run_backward = torch_internals.resolve(torch_internals.RUN_BACKWARD)  # what counts backward passes must not see ours
 _keeps_graph = torch_internals.resolve(torch_internals.BACKWARD_KEEPS_GRAPH)
@@ -32,14 +32,18 @@ class Output(NamedTuple):
     share: float  # of its gradient, for each shard: one that all have computed alike must count once
 
 
-def joined(pieces: list[Any], cut: Cut | None) -> Any:
+def joined(pieces: list[Any], cut: Cut | None, strides: tuple[int, ...] | None = None) -> Any:
     if cut is None:
         return pieces[0].detach()
     with torch.no_grad():
-        if cut.outer == 1:
-            return torch.cat(pieces, cut.dim)
         rows = [piece.unflatten(cut.dim, (cut.outer, -1)) for piece in pieces]
-        return torch.cat(rows, cut.dim + 1).flatten(cut.dim, cut.dim + 1).detach()
+        shape = list(pieces[0].shape)
+        shape[cut.dim] = sum(piece.shape[cut.dim] for piece in pieces)
+        whole = pieces[0].new_empty_strided(shape, strides) if strides else pieces[0].new_empty(shape)
+        places = whole.unflatten(cut.dim, (cut.outer, -1)).split([row.shape[cut.dim + 1] for row in rows], cut.dim + 1)
+        for place, row in zip(places, rows):
+            place.copy_(row)
+    return whole
 
 
 def output_of(pieces: list[Any], cut: Cut | None, summed: bool = False) -> Output:
@@ -49,8 +53,8 @@ def output_of(pieces: list[Any], cut: Cut | None, summed: bool = False) -> Outpu
 class Graph:
     """The shards' own graphs, from `sources` to `outputs`."""
 
-    def __init__(self, team: Team, parts: list[Part], sources: list[Source], outputs: list[Output]) -> None:
-        self.team, self.parts, self.sources, self.outputs = team, parts, sources, outputs
+    def __init__(self, threads: Threads, parts: list[Part], sources: list[Source], outputs: list[Output]) -> None:
+        self.threads, self.parts, self.sources, self.outputs = threads, parts, sources, outputs
         self.keep = False
         self.barred_in: int | None = None  # the backward pass in which the inner outputs got all their gradient
         self._inner: dict[int, tuple[Any, Any]] = {}  # outputs that others were computed from, and their hooks
@@ -75,17 +79,15 @@ class Graph:
         """The gradients of `targets`. If `barred`, only what `gradients` holds passes through the inner outputs."""
         create = torch.is_grad_enabled()
         self.keep |= create  # the derivatives' graph leads through this one
-        given = {at: gradient for at, gradient in gradients.items() if gradient is not None}
+        given = {at: gradient.to_dense() for at, gradient in gradients.items() if gradient is not None}
         accumulate = not create and targets is self.sources  # which gives tensors that we may add to
 
         def backward(index: int) -> tuple[list[Any], list[Any]]:
-            leaves, roots, hooks = [], {}, []
+            leaves, roots, hooks, this.group.in_torch[index] = [], {}, [], True
             with torch.set_grad_enabled(create):
                 for at, gradient in given.items():
                     cut, _, share = self.outputs[at]
-                    piece = self.parts[index].of(
-                        (gradient.to_dense() if gradient.is_sparse else gradient).detach(), cut
-                    )
+                    piece = self.parts[index].of(gradient.detach(), cut)
                     leaves.append(piece.requires_grad_(create and gradient.requires_grad))
                     roots[at] = piece if share == 1 else piece * share
             for at in self._inner if barred else ():
@@ -112,7 +114,7 @@ class Graph:
 
         if not given:
             return [None] * len(targets)
-        leaves, found = zip(*self.team.run(backward, len(self.parts)))
+        leaves, found = zip(*self.threads.run(backward, len(self.parts)))
         pieces = [list(each) for each in zip(*found)]
         totals = [self._total(each, target.cut, accumulate) for each, target in zip(pieces, targets)]
         again = [at for at, each in enumerate(pieces) if create and each[0] is not None and each[0].requires_grad]
@@ -120,7 +122,7 @@ class Graph:
             cuts = (self.outputs[at].cut for at in given)
             more = [Source(*each) for each in zip(given.values(), cuts, zip(*leaves)) if each[0].requires_grad]
             outputs = [output_of(pieces[at], targets[at].cut, summed=True) for at in again]
-            second = Graph(self.team, self.parts, self.sources + more, outputs)
+            second = Graph(self.threads, self.parts, self.sources + more, outputs)
             second.keep = True
             for at, total in zip(again, second.attach([totals[at] for at in again], [[] for _ in again])):
                 totals[at] = total
