@@ -74,7 +74,7 @@ def shared_folders() -> list[Path]:
     return sorted(folder for folder in wanted if not wanted & set(folder.parents))
 
 
-def build_initramfs(scratch: Path, kernel: Path) -> Path:
+def build_initramfs(scratch: Path, kernel: Path, command: list[str]) -> Path:
     root = scratch / "root"
     (root / "modules").mkdir(parents=True)
     shutil.copy(str(shutil.which("busybox")), root / "busybox")
@@ -86,8 +86,7 @@ def build_initramfs(scratch: Path, kernel: Path) -> Path:
         f"/busybox mkdir -p {folder}; /busybox mount -t 9p -o {options} share{index} {folder}"
         for index, folder in enumerate(shlex.quote(str(folder)) for folder in shared_folders())
     ]
-    command = shlex.join([sys.executable, str(GUEST)])
-    init = INIT.format(mounts="\n".join(mounts), checkout=shlex.quote(str(CHECKOUT)), command=command)
+    init = INIT.format(mounts="\n".join(mounts), checkout=shlex.quote(str(CHECKOUT)), command=shlex.join(command))
     (root / "init").write_text(init)
     (root / "init").chmod(0o755)
     names = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
@@ -170,7 +169,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         try:
-            boot(scratch, kernel, build_initramfs(scratch, kernel), args.timeout)
+            boot(scratch, kernel, build_initramfs(scratch, kernel, [sys.executable, str(GUEST)]), args.timeout)
             passed = judge(json.loads((scratch / "results").read_text()))
         except (subprocess.SubprocessError, ValueError) as error:
             print(f"FAIL the guest gave no results ({type(error).__name__})")
