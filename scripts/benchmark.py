@@ -19,6 +19,8 @@ SUITES = (
     "loss",
     "memory",
     "startup",
+    "split",
+    "sockets",
     "ddp",
     "allreduce",
     "nodes",

@@ -291,8 +291,8 @@ def is_compiled_code(value: object) -> bool:
 def has_weights(module: Any) -> bool:
     """Unlike `parameters()`, this needs no hash of the module."""
     state = vars(module)
-    own = any(weight is not None for weight in state.get("_parameters", {}).values())
-    return own or any(has_weights(part) for part in state.get("_modules", {}).values() if part is not None)
+    own = any(weight is not None for _, weight in state.get("_parameters", {}).items())
+    return own or any(has_weights(part) for _, part in state.get("_modules", {}).items() if part is not None)
 
 
 def is_observed() -> bool:

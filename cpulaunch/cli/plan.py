@@ -81,8 +81,8 @@ def _show(whole: Plan, profile: str | None) -> None:
         )
         for index, shard in enumerate(rank.shards):
             where = cpulist.readable(shard.cpus) if shard.cpus else "not pinned"
-            memory = f"first touch {cpulist.readable(shard.nodes)}" * (
-                rank.memory.policy != "interleave" and bool(shard.nodes)
+            memory = (
+                f"local {cpulist.readable(shard.nodes)}" if shard.nodes and rank.memory.policy != "interleave" else ""
             )
             ranks.add_row(f"  shard {index}", *[""] * (1 + hosts), str(shard.threads), where, "", memory)
     console.print(ranks)

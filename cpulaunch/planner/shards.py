@@ -8,7 +8,7 @@ from cpulaunch.model import Note, Shard, Share, Situation
 from cpulaunch.planner.cores import by_count, per_domain
 from cpulaunch.planner.features import release
 from cpulaunch.planner.openmp import Binding
-from cpulaunch.planner.variables import BINDING_VARIABLES, users_value
+from cpulaunch.planner.variables import BINDING_VARIABLES, preloaded_allocator, users_value
 from cpulaunch.settings import Settings
 
 OLDEST_TORCH = "2.8"
@@ -26,7 +26,7 @@ def plan_shards(
         f"torch {version} is older than {OLDEST_TORCH}": version and release(version) < release(OLDEST_TORCH),
         "it needs Linux": situation.machine.system != "linux",
         "--compile and --ipex hide the model's operators": settings.compile or settings.ipex,
-        "a rank computes on one core": isinstance(per, str) and min(share.threads, len(cores)) < 2,
+        "a rank has one thread": isinstance(per, str) and share.threads < 2,
     }
     if obstacle := next(filter(obstacles.get, obstacles), None):
         notes.append(Note("no-split", f"--split is off: {obstacle}", True))
@@ -50,6 +50,10 @@ def plan_shards(
         threads = max(own if share.pinned and len(groups) <= len(cores) else share.threads // len(groups), 1)
         nodes = tuple(sorted({core.node for core in group}))
         shards.append(Shard(cpus, threads, nodes) if placed else Shard((), threads, ()))
+    allocator = preloaded_allocator(situation) if settings.allocator in ("auto", "system") else settings.allocator
+    if allocator == "tcmalloc" and len({shard.nodes for shard in shards}) > 1:
+        text = "tcmalloc has one heap for all threads, and gives each shard other shards' memory; use glibc or jemalloc"
+        notes.append(Note("shared-heap", text, True))
     return tuple(shards), why
 
 

@@ -24,12 +24,14 @@ class Source(NamedTuple):
     whole: Any
     cut: Cut | None
     ends: list[Any]
+    made_sparse: bool = False  # its gradient is sparse only in the shards
 
 
 class Output(NamedTuple):
     cut: Cut | None
     ends: list[Any]  # edges, which keep no values alive
     share: float  # of its gradient, for each shard: one that all have computed alike must count once
+    made_sparse: bool = False
 
 
 def joined(pieces: list[Any], cut: Cut | None, strides: tuple[int, ...] | None = None) -> Any:
@@ -86,7 +88,7 @@ class Graph:
             leaves, roots, hooks, this.group.in_torch[index] = [], {}, [], True
             with torch.set_grad_enabled(create):
                 for at, gradient in given.items():
-                    cut, _, share = self.outputs[at]
+                    cut, _, share, _ = self.outputs[at]
                     piece = self.parts[index].of(gradient.detach(), cut)
                     leaves.append(piece.requires_grad_(create and gradient.requires_grad))
                     roots[at] = piece if share == 1 else piece * share
@@ -110,13 +112,15 @@ class Graph:
                 found = [leaf.grad for leaf in wanted]
                 for leaf in wanted:
                     leaf.grad = None
+            if create:
+                found = [g.to_dense() if g is not None and t.made_sparse else g for g, t in zip(found, targets)]
             return leaves, list(found)
 
         if not given:
             return [None] * len(targets)
         leaves, found = zip(*self.threads.run(backward, len(self.parts)))
         pieces = [list(each) for each in zip(*found)]
-        totals = [self._total(each, target.cut, accumulate) for each, target in zip(pieces, targets)]
+        totals = [_total(each, target, accumulate) for each, target in zip(pieces, targets)]
         again = [at for at, each in enumerate(pieces) if create and each[0] is not None and each[0].requires_grad]
         if again:
             cuts = (self.outputs[at].cut for at in given)
@@ -128,13 +132,16 @@ class Graph:
                 totals[at] = total
         return totals
 
-    def _total(self, pieces: list[Any], cut: Cut | None, in_place: bool) -> Any:
-        if pieces[0] is None or cut:
-            return None if pieces[0] is None else joined(pieces, cut)
-        total = pieces[0].detach()
-        for piece in pieces[1:]:
-            total = total.add_(piece) if in_place else total + piece.detach()
-        return total
+
+def _total(pieces: list[Any], target: Source | Output, in_place: bool) -> Any:
+    if pieces[0] is None or target.cut:
+        return None if pieces[0] is None else joined(pieces, target.cut)
+    total = pieces[0].detach()
+    if target.made_sparse and total.is_sparse:
+        total = torch.zeros(total.shape, dtype=total.dtype).add_(total)
+    for piece in pieces[1:]:
+        total = total.add_(piece) if in_place else total + piece.detach()
+    return total
 
 
 def _replace_gradient(edge: Any, gradient: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import threading
@@ -15,7 +16,7 @@ from .. import torch_internals
 from ..accelerate.calls import only_wraps
 from ..steps import on_backward
 from .forward import Splitter
-from .model import Model, tell
+from .model import Model
 from .trace import check_layer, running
 
 _in_backward = torch_internals.resolve(torch_internals.CURRENT_BACKWARD)
@@ -31,6 +32,7 @@ class Calls:
         self._models: dict[int, Model] = {}  # by id, since a module need not have a hash
         self._thread = _Thread()
         self._pid = os.getpid()
+        atexit.register(self._splitter.tell_if_unused)
         gc.callbacks.append(self._forget_states)
         if not config["forced"]:
             on_backward(lambda loss: None)  # so that backward passes are counted
@@ -60,7 +62,7 @@ class Calls:
             if os.getpid() != self._pid or _in_backward() != -1 or torch.jit.is_tracing():
                 return inner(module, *args, **kwargs)
             if threading.get_ident() != threading.main_thread().ident:
-                tell(type(module).__name__, "it is called outside the main thread")
+                self._splitter.tell(type(module).__name__, "it is called outside the main thread")
                 return inner(module, *args, **kwargs)
             if model is None:
                 model = self._models[id(module)] = Model(type(module).__name__, self._splitter)

@@ -12,6 +12,8 @@ import torch
 
 from .. import torch_internals
 from ..memory import Allocator
+from ..notices import notices
+from ..safety import is_training
 from .backward import Graph, Source, joined, output_of
 from .nested import Refusal, check_unchanged, flatten, rebuilt
 from .proof import Proof, parts_of
@@ -29,7 +31,15 @@ class Splitter:
         self._threads = Threads(config["shards"])
         self._allocator = Allocator(config["allocator"], config["knobs"])
         self._has_heaps = config["allocator"] != "tcmalloc"  # one for each thread
-        self._started = False
+        self._started = self._told = False
+
+    def tell(self, name: str, reason: str) -> None:
+        self._told = True
+        notices.tell(f"--split: {name} runs whole, because {reason}")
+
+    def tell_if_unused(self) -> None:
+        if is_training() and not (self._started or self._told):
+            notices.tell("--split: nothing was split, because no module with weights was called twice alike")
 
     def trim(self) -> None:
         if self._has_heaps:
@@ -79,7 +89,8 @@ class Splitter:
             used = sorted(given.keys() & set().union(*reached))
             if any(torch_internals.has_gradient_hooks(given[n]) for n in used if not all(n in r for r in reached)):
                 raise Refusal("a hook on a gradient would be called even when its output is not used")
-            sources = [Source(given[n], cuts.get(n), [shard.leaves[n] for shard in shards]) for n in used]
+            sparse = shards[0].made_sparse
+            sources = [Source(given[n], cuts.get(n), [shard.leaves[n] for shard in shards], n in sparse) for n in used]
             graph = Graph(self._threads, shards[0].parts, sources, [output_of(pieces[n], cuts.get(n)) for n in made])
             earlier = [[at for at, n in enumerate(made) if n in each] for each in reached]
             with torch.enable_grad():

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from .. import torch_internals
-from ..notices import notices
 from ..telemetry import count_model_call
 from .forward import Splitter
 from .nested import Refusal, check_unchanged, explain, flatten
@@ -88,7 +87,7 @@ class Model:
         return misses <= _PAUSE_AFTER or misses % min(1 << misses.bit_length() >> 2, _MAX_PAUSE) < 2
 
     def _signature(self, module: Any, arguments: Any) -> tuple[_Signature, State]:
-        structure, tensors = flatten(arguments)
+        structure, tensors = flatten(arguments, texts=False)
         for tensor in tensors:
             check_tensor(tensor)
         state = self.state
@@ -154,7 +153,7 @@ class Model:
 
     def _tell(self, reason: str) -> None:
         self._told = True
-        tell(self._name, reason)
+        self._splitter.tell(self._name, reason)
 
     def _count_whole(self) -> None:
         self._switch(split=False)
@@ -167,7 +166,3 @@ class Model:
             self._switches += 1
             if self._switches < 8 or self._switches & (self._switches - 1) == 0:
                 self._splitter.trim()
-
-
-def tell(name: str, reason: str) -> None:
-    notices.tell(f"--split: {name} runs whole, because {reason}")

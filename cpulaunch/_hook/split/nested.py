@@ -51,8 +51,11 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     raise Refusal(f"it hands torch a {type(value).__name__}")
 
 
-def flatten(value: Any) -> tuple[tuple[Any, ...], list[Any]]:
-    """The structure of a model's arguments or result, with all that is no tensor; and each tensor once."""
+def flatten(value: Any, texts: bool = True) -> tuple[tuple[Any, ...], list[Any]]:
+    """The structure of a model's arguments or result, with all that is no tensor; and each tensor once.
+
+    Without `texts`, lists of strings are left out: they are the samples' names, and differ at each call.
+    """
     structure: list[Any] = []
     tensors: dict[int, tuple[int, Any]] = {}
     pending = [value]
@@ -63,7 +66,7 @@ def flatten(value: Any) -> tuple[tuple[Any, ...], list[Any]]:
             structure[-1] = tensors.setdefault(id(item), (len(tensors), item))[0]
         elif _is_scalar(item):
             structure.append(item)
-        else:
+        elif texts or type(item) is not list or {*map(type, item)} != {str}:
             inside = _contents(item)
             structure.append(len(inside))
             pending += reversed(inside)

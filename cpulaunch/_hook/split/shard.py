@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -46,6 +47,7 @@ class Shard(Mode):
         self.proof, self.parts, self.part = proof, parts, parts[this.index]
         self.outside: dict[int, Any] = {}
         self.leaves: dict[int, Any] = {}  # stand in for arguments and weights, so that the shard has its own graph
+        self.made_sparse: set[int] = set()  # weights whose gradient must be dense again
         self.writes: list[Callable[[], object]] = []
         self._numbers, self._group, self._index = Numbers(), this.group, this.index
         self._steps = iter(proof.trace.steps)
@@ -178,6 +180,9 @@ class Shard(Mode):
         reduces = step.name in COMBINED and not (step.results and step.results[0].number in cuts)
         if reduces and any(ref.number in cuts for ref in step.operands):
             return collectives.reduce(step, args, kwargs, self.part)
+        if step.name == "embedding" and not kwargs["sparse"] and _is_large_table(step, self.proof):
+            kwargs = {**kwargs, "sparse": True}  # saves each shard from clearing and adding a whole table
+            self.made_sparse.add(step.args[1].number)
         result = step.function(*args, **kwargs)
         if step.name == "arange":
             self._learn(step.result, result)
@@ -228,6 +233,11 @@ class Shard(Mode):
         if cut and (step.name in RECURRENT or step.name == "multi_head_attention_forward"):
             return cut._replace(dim=int(step.name in RECURRENT))
         return cut
+
+
+def _is_large_table(step: Step, proof: Proof) -> bool:
+    table = step.args[1]
+    return table.number in proof.trace.outside and math.prod(table.shape) > 2 * math.prod(step.result.shape)
 
 
 def _without_sizes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

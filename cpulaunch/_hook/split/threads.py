@@ -163,6 +163,7 @@ class Threads:
                 while _process.sem_wait(group.ended):
                     self.signals += 1
             except BaseException:  # Ctrl-C, or a signal's handler
+                self.signals += 1
                 self._started_for = None  # a shard may be stuck in the script's code
                 group.stop()
                 raise

@@ -296,3 +296,26 @@ def test_error_in_one_shard_is_raised_as_in_a_whole_call(split):
 
     split.splits(run)
     assert not split.lines
+
+
+def test_attribute_that_changes_at_each_step(split):
+    def run():
+        model = Net(lambda net, x: net.layer(x) * net.scale)
+
+        def loss_of(step):
+            model.scale = 1 / (step + 1)
+            return score(model(torch.randn(6, 6)))
+
+        return train(model, loss_of, 7)
+
+    split.refuses(run, "keep changing")
+
+
+def test_size_noted_by_the_forward_pass(split):
+    """A whole call writes the value that is there already, so only the shards show the write."""
+
+    def run():
+        model = Net(lambda net, x: (setattr(net, "rows", len(x)), net.layer(x))[1])
+        return train(model, lambda step: score(model(torch.randn(6, 6))) / model.rows, 6)
+
+    split.refuses(run, "writes to `rows`")

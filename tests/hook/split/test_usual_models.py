@@ -120,7 +120,9 @@ def test_nested_arguments_and_results_keep_their_classes(split):
         model = Net(lambda net, batch: {"out": Result(Batch(net.layer(batch.x) * batch.extras["scale"], {}), "a")})
 
         def loss_of(step):
-            result = model(batch=Batch(torch.randn(5, 6), {"scale": torch.randn(6), "name": "train"}))["out"]
+            result = model(batch=Batch(torch.randn(5, 6), {"scale": torch.randn(6), "names": [f"{step}.png"] * 5}))[
+                "out"
+            ]
             assert (type(result), type(result.values), result.kind) == (Result, Batch, "a")
             return score(result.values.x)
 
@@ -219,3 +221,45 @@ def test_transformers_model_with_its_own_loss(split, name, padded):
     torch.testing.assert_close(split.run(run), expected, rtol=1e-4, atol=1e-6)  # their losses are in float32
     assert split.count >= 2  # a classifier's first call notes its kind of problem
     assert not split.lines
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("twice", [False, True])
+def test_large_embedding_gets_a_dense_gradient(split, tied, twice):
+    def forward(net, x):
+        h = net.layer(net.table(x)).tanh()
+        return h @ net.table.weight.T if tied else h
+
+    def run():
+        model = Net(forward, table=nn.Embedding(50, 6, padding_idx=1))
+
+        def loss_of(step):
+            loss = score(model(torch.randint(4, (5, 2))))
+            return loss + score(torch.autograd.grad(loss, model.table.weight, create_graph=True)) if twice else loss
+
+        return train(model, loss_of), model.table.weight.grad
+
+    split.splits(run, at_least=3)
+
+
+def test_results_keep_their_strides(split):
+    def run():
+        model = nn.LSTM(6, 4, batch_first=True)
+        return [model(torch.randn(5, 3, 6))[0].transpose(0, 1).view(-1, 4) for _ in range(3)]
+
+    split.splits(run)
+
+
+def test_default_device_and_a_loop_variable_named_like_an_attribute(split):
+    def run():
+        model = Net(lambda net, x: net.layer(x) * net.scale, scale=2)
+
+        def loss_of(step):
+            global scale
+            scale = step
+            with torch.device("cpu"):
+                return score(model(torch.randn(5, 6)))
+
+        return train(model, loss_of)
+
+    split.splits(run, at_least=3)
