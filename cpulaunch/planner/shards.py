@@ -57,12 +57,12 @@ def plan_shards(
     return tuple(shards), why
 
 
-def shards_binding(situation: Situation, settings: Settings, family: str, share: Share, notes: list[Note]) -> Binding:
+def shards_binding(situation: Situation, settings: Settings, vendor: str, share: Share, notes: list[Note]) -> Binding:
     """OpenMP would pin every shard's team to the same first places. Left alone, a team inherits its shard's mask."""
     theirs = [name for name in BINDING_VARIABLES if users_value(situation, name)]
     if theirs := theirs + ["--affinity"] * (settings.affinity not in ("auto", "none")):
         notes.append(Note("conflict", f"--split places the threads itself, and wins over {', '.join(theirs)}", True))
-    env = {} if family == "gnu" else {"KMP_AFFINITY": "disabled"}
+    env = {} if vendor == "gnu" else {"KMP_AFFINITY": "disabled"}
     unset = tuple(name for name in BINDING_VARIABLES if name in situation.environ and name not in env)
     reason = f"each shard's threads on its own CPUs; all others on {cpulist.readable(share.cpus)}"
     return Binding(share._replace(pinned=False), env, unset, reason, automatic=True)

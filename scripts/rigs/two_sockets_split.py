@@ -3,7 +3,7 @@
 
     python scripts/rigs/two_sockets_split.py [FLAG ...]
 
-The flags go to cpulaunch, like `--allocator tcmalloc`. Emulated, torch takes a minute to import.
+The flags go to cpulaunch, like `--allocator tcmalloc`. Emulated, torch takes minutes to import.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from two_sockets import NOT_INSTALLED, SOCKETS, boot, build_initramfs, find_kernel, missing
 
-ROWS, STEPS = 1 << 17, 5
+ROWS, STEPS = 1 << 16, 4
 MOVE_PAGES = 279  # on x86-64
 _process = ctypes.CDLL(None)
 
@@ -82,11 +82,12 @@ def main(flags: list[str]) -> int:
     if missing() or kernel is None:
         print("install first: apt-get install", *missing(), file=sys.stderr)
         return NOT_INSTALLED
-    # Forced, since emulated time says nothing.
-    command = [sys.executable, "-m", "cpulaunch", "--split", "2", *flags, str(Path(__file__).resolve()), "--in-guest"]
+    # Forced, since emulated time says nothing. Spinning would take the host's cores from the threads that work.
+    command = [sys.executable, "-m", "cpulaunch", "--split=2", "--spin=0", *flags]
+    command += [str(Path(__file__).resolve()), "--in-guest"]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        boot(scratch, kernel, build_initramfs(scratch, kernel, command), timeout=1200)
+        boot(scratch, kernel, build_initramfs(scratch, kernel, command), timeout=3600)
         print((scratch / "console").read_text(errors="replace")[-2000:])
         return int(not judge([json.loads(line) for line in (scratch / "results").read_text().splitlines()]))
 
