@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ class Source(NamedTuple):
 
     whole: Any
     cut: Cut | None
-    ends: list[Any]
+    ends: Sequence[Any]
     made_sparse: bool = False  # its gradient is sparse only in the shards
 
 
@@ -34,7 +35,7 @@ class Output(NamedTuple):
     made_sparse: bool = False
 
 
-def joined(pieces: list[Any], cut: Cut | None, strides: tuple[int, ...] | None = None) -> Any:
+def joined(pieces: Sequence[Any], cut: Cut | None, strides: tuple[int, ...] | None = None) -> Any:
     if cut is None:
         return pieces[0].detach()
     with torch.no_grad():
@@ -48,7 +49,7 @@ def joined(pieces: list[Any], cut: Cut | None, strides: tuple[int, ...] | None =
     return whole
 
 
-def output_of(pieces: list[Any], cut: Cut | None, summed: bool = False) -> Output:
+def output_of(pieces: Sequence[Any], cut: Cut | None, summed: bool = False) -> Output:
     return Output(cut, [get_gradient_edge(piece) for piece in pieces], 1 if cut or summed else 1 / len(pieces))
 
 

@@ -123,7 +123,7 @@ class Shard(Mode):
     def _leaf(self, ref: Ref, tensor: Any) -> Any:
         if ref.requires_grad:
             self.leaves[ref.number] = tensor.requires_grad_()
-        self._numbers.set(tensor, ref.number)
+        self._numbers.note(tensor, ref.number)
         return tensor
 
     def _operand(self, ref: Ref, tensor: Any) -> Any:
@@ -133,7 +133,7 @@ class Shard(Mode):
             if (tensor.shape, tensor.dtype, tensor.requires_grad) != (ref.shape, ref.dtype, ref.requires_grad):
                 raise Refusal("a weight or buffer keeps changing its shape or type")
             self.outside[ref.number] = tensor
-            self._numbers.set(tensor, ref.number)
+            self._numbers.note(tensor, ref.number)
             if ref.requires_grad:
                 self._leaf(ref, tensor.detach())
         elif number != ref.number:
@@ -198,7 +198,7 @@ class Shard(Mode):
             if ref is None or (tensor.dtype, tensor.requires_grad) != (ref.dtype, ref.requires_grad):
                 raise self._differs()
             self._learn(ref, tensor)
-            self._numbers.set(tensor, ref.number)
+            self._numbers.note(tensor, ref.number)
             return ref
 
         with unnoticed():

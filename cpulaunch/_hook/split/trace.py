@@ -162,7 +162,7 @@ class Numbers:
         known = self._known.get(id(tensor))
         return known[1] if known and known[0]() is tensor else None
 
-    def set(self, tensor: Any, number: int) -> None:
+    def note(self, tensor: Any, number: int) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), number
 
     def held_by_python(self) -> set[int]:
@@ -227,7 +227,7 @@ class Recorder(Mode):
         if number is None:
             check_tensor(tensor)
             number, self._count = self._count, self._count + 1
-            self._numbers.set(tensor, number)
+            self._numbers.note(tensor, number)
             self._versions[storage(tensor)] = torch_internals.version(tensor)
             if not made:
                 self._given[number] = tensor
