@@ -26,11 +26,7 @@ def examine(job: Job) -> list[Check]:
     situation = job.situation._replace(runtime=runtime.result())
     results = [processor.result(), *build, *checks.variables(job)]
     if not on_linux:
-        return [
-            *results,
-            Check("system", INFO, "allocators, NUMA and limits are checked on Linux only"),
-            *placed,
-        ]
+        return [*results, Check("system", INFO, "allocators, NUMA and limits are checked on Linux only"), *placed]
     return [
         *results,
         *checks.allocators(situation.runtime, job.plan.allocator),

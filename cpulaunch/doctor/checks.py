@@ -48,10 +48,7 @@ def torch_build(seen: Mapping[str, Any], situation: Situation, notes: Iterable[N
     missing = [name for name in ("OpenMP", "oneDNN") if name not in libraries]
     if missing and situation.machine.system == "linux":
         return Check(
-            "torch",
-            WARN,
-            f"{text}; built without {' and '.join(missing)}",
-            "install a wheel from pytorch.org",
+            "torch", WARN, f"{text}; built without {' and '.join(missing)}", "install a wheel from pytorch.org"
         )
     if has_avx and seen["capability"] in ("DEFAULT", "NO AVX"):
         fix = "unset ATEN_CPU_CAPABILITY, or install a wheel from pytorch.org"
@@ -157,10 +154,7 @@ def huge_pages(situation: Situation) -> Check:
         return Check("huge pages", WARN, "transparent huge pages are off, so large tensors cost more page faults", fix)
     if mode == "madvise" and glibc and glibc < (2, 35):
         return Check(
-            "huge pages",
-            INFO,
-            "on request only, and glibc before 2.35 cannot ask",
-            "--allocator jemalloc can",
+            "huge pages", INFO, "on request only, and glibc before 2.35 cannot ask", "--allocator jemalloc can"
         )
     return Check("huge pages", OK, f"transparent huge pages: {mode}")
 
@@ -254,8 +248,5 @@ def other_load(situation: Situation, load: dict[int, float]) -> Check:
     )
     free = cpulist.render(granted - busy_cpus)
     return Check(
-        "other load",
-        WARN,
-        text,
-        f"--cpus {free}" if free else "wait, or ask the scheduler for cores of your own",
+        "other load", WARN, text, f"--cpus {free}" if free else "wait, or ask the scheduler for cores of your own"
     )

@@ -150,9 +150,9 @@ def running_job(pid: int) -> WatchedJob:
     return WatchedJob(command[:_MAX_COMMAND], machine, {}, allocator, quota, stat_path, has_ddp_code=ddp)
 
 
-def _has_ddp_code(words: Iterable[str], folder: str) -> bool:
+def _has_ddp_code(command: Iterable[str], folder: str) -> bool:
     """Whether the script of this command shows any. What it imports is not searched, so in doubt it has none."""
-    script = next((os.path.join(folder, word) for word in words if word.endswith(".py")), "")
+    script = next((os.path.join(folder, part) for part in command if part.endswith(".py")), "")
     return os.path.isfile(script) and bool(_DDP_CODE.search(procfs.read(script)))
 
 

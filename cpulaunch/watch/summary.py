@@ -94,9 +94,5 @@ def verdict_text(history: History, verdict: Verdict) -> str:
 
 def _wrapped(text: str, lead: str) -> list[str]:
     return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=lead,
-        subsequent_indent=" " * len(lead),
-        break_on_hyphens=False,
+        printable(text), _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
     )

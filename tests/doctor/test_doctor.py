@@ -68,7 +68,7 @@ def test_placement_that_differs_from_the_plan_fails(change, fault):
 
 
 @pytest.mark.parametrize(
-    ("environ", "words"),
+    ("environ", "said"),
     [
         ({"OMP_NUM_TEAMS": "2", "NUMEXPR_NUM_THREADS": "2"}, "none that conflict"),
         ({"KMP_AFFINITY": "compact"}, "KMP_AFFINITY has no effect"),
@@ -78,10 +78,10 @@ def test_placement_that_differs_from_the_plan_fails(change, fault):
         ({"ONEDNN_MAX_CPU_ISA": "SSE41"}, "limits the instructions"),
     ],
 )
-def test_variables(environ, words):
+def test_variables(environ, said):
     (check,) = checks.variables(job(environ=environ))
-    assert words in check.summary
-    assert check.status == (OK if "none" in words else WARN)
+    assert said in check.summary
+    assert check.status == (OK if "none" in said else WARN)
 
 
 def test_threads_that_were_unpinned_for_other_programs_are_no_failure():

@@ -232,27 +232,27 @@ def random_history(chance):
 def assert_consistent(seed):
     """Returns the codes of the findings."""
     seen, given = random_history(random.Random(seed))
-    advised, words, view = found(seen), f"{seed}: {text(seen)}", seen.views[0]
+    advised, said, view = found(seen), f"{seed}: {text(seen)}", seen.views[0]
     pairs = [pair for flags in advised.values() for pair in flag_values(flags).items()]
     flags = dict(pairs)
-    assert len(set(pairs)) == len(flags), words
+    assert len(set(pairs)) == len(flags), said
     counts = r"(\d+) workers? would keep up|(?:loader|need:) (\d+) worker|--workers (\d+)|to (\d+) in|(\d+) would do"
-    assert len({"".join(count) for count in re.findall(counts, words)}) <= 1, words
-    assert not ("idle-workers" in advised and advised.keys() & {"starved-loader", "slow-storage"}), words
-    assert not (view.loop and view.loop.iterable and "--workers" in flags), words
+    assert len({"".join(count) for count in re.findall(counts, said)}) <= 1, said
+    assert not ("idle-workers" in advised and advised.keys() & {"starved-loader", "slow-storage"}), said
+    assert not (view.loop and view.loop.iterable and "--workers" in flags), said
 
     unchanged = {f"--workers {len(view.workers)}", "--fast" * given.get("fast", False)} - {""}
     if view.loop:
         unchanged |= {f"--prefetch {view.loop.prefetch}", f"--threads {view.loop.threads}"}
-        assert int(flags.get("--prefetch", 64)) >= view.loop.prefetch, words
-        assert "--watch" not in words
-    assert not unchanged & set(advised.values()), words
-    assert seen.job.has_ddp_code or "--ddp" not in words
-    assert not (given.get("fast") and "--fast" in words)
+        assert int(flags.get("--prefetch", 64)) >= view.loop.prefetch, said
+        assert "--watch" not in said
+    assert not unchanged & set(advised.values()), said
+    assert seen.job.has_ddp_code or "--ddp" not in said
+    assert not (given.get("fast") and "--fast" in said)
 
     # All of the advice, added to the command, is a launch that gives no new warning.
     added = parse([*" ".join(advised.values()).split(), "train.py"], {})[0].given
-    assert warnings(seen, {**given, **added}) <= warnings(seen, given), words
+    assert warnings(seen, {**given, **added}) <= warnings(seen, given), said
     return list(advised)
 
 
@@ -273,7 +273,7 @@ def test_ranks_are_advised_only_to_a_script_with_ddp_code(tmp_path):
 
 def test_a_slow_shard_is_named():
     use = second(16, split_passes=20, split_seconds=0.9, shard_idle_seconds=0.3)
-    words = text(history(TWO_SOCKETS, use, shard_seconds=(0.015, 0.045)))
-    assert "shards wait 33% of their time for the slowest" in words
-    assert "note: Shard 1 holds the others up" in words
-    assert "spans 2 sockets" not in words
+    said = text(history(TWO_SOCKETS, use, shard_seconds=(0.015, 0.045)))
+    assert "shards wait 33% of their time for the slowest" in said
+    assert "note: Shard 1 holds the others up" in said
+    assert "spans 2 sockets" not in said

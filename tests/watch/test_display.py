@@ -151,7 +151,7 @@ for line in sys.stdin:
     tmux("send-keys", "fg", "Enter")
     shows("── cpulaunch")
     tmux("resize-window", "-x", "100", "-y", "30")
-    shows("── cpulaunch job.py ─{69} ")
+    shows(r"── cpulaunch job.py ─{68} \d\d:\d\d:\d\d ──")
     tmux("send-keys", "two", "Enter")
     shows("two 29 True.*── cpulaunch")
 

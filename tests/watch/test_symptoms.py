@@ -163,14 +163,14 @@ def test_throttling(small_quota, watched):
 
 
 @pytest.mark.parametrize(
-    ("symptom", "crowd"), [("inherited-mask", "all 2 workers"), ("second-pool", "4 working threads")]
+    ("symptom", "confined"), [("inherited-mask", "all 2 workers"), ("second-pool", "4 working threads")]
 )
-def test_an_inherited_mask_under_plain_python_is_seen_from_outside(launch, tmp_path, symptom, crowd):
+def test_an_inherited_mask_under_plain_python_is_seen_from_outside(launch, tmp_path, symptom, confined):
     binding = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "OMP_NUM_THREADS": "2"}
     job = launch(SYMPTOMS, symptom, "--seconds", 150, command=[sys.executable], prefix=TWO_CORES, env=binding)
     wait_until(lambda: "READY" in (tmp_path / ".out0").read_text(), "training to begin")
     words = ("--for", 1.5, "--watch-interval", "0.25", "--report", "report.json")
     watcher = launch("watch", job.process.pid, *words).succeeds()
     assert job.process.poll() is None
-    assert crowd in only(json.loads((tmp_path / "report.json").read_text()), "inherited-mask")[0]
+    assert confined in only(json.loads((tmp_path / "report.json").read_text()), "inherited-mask")[0]
     assert "try: cpulaunch --affinity none ..." in watcher.out

@@ -45,7 +45,7 @@ class _OutOfStep(Exception):
 class _Layout(NamedTuple):
     """Where a chunk of one type and length lies in the file."""
 
-    staged: Any  # what this rank writes for the others
+    outgoing: Any  # what this rank writes for the others
     addends: Any  # of this rank's slice
     own_sums: Any
     sums: Any
@@ -180,9 +180,9 @@ class SharedGroup:
         layout = self._layouts.get(key) or self._new_layout(*key)
         source = chunk[layout.others] if pair else chunk
         if scale == 1:
-            layout.staged.copy_(source)
+            layout.outgoing.copy_(source)
         else:
-            torch.mul(source, scale, out=layout.staged)  # before the sum, which might overflow in float16
+            torch.mul(source, scale, out=layout.outgoing)  # before the sum, which might overflow in float16
         self._barrier.wait(self._check)
         if not self._agreed:
             if len(set(self._signatures)) > 1:
@@ -205,8 +205,8 @@ class SharedGroup:
             rows = torch.frombuffer(self._memory, dtype=dtype, offset=_header_bytes(self.size))
             rows = rows.view(_rows(self.size), -1)[:, :length]
             sums = rows[sums_row]
-            staged = sums[others] if self.size == 2 else rows[self.rank]
-            layout = _Layout(staged, rows[: self.size, own], sums[own], sums, own, others)
+            outgoing = sums[others] if self.size == 2 else rows[self.rank]
+            layout = _Layout(outgoing, rows[: self.size, own], sums[own], sums, own, others)
         self._layouts[dtype, length, sums_row] = layout
         return layout
 

@@ -37,11 +37,7 @@ def inherited_mask(seen: RankEvidence) -> Finding | None:
     evidence = (f"{stacked}, though the job has CPUs {cpulist.render(seen.job.cpus_of(seen.view))}",)
     advice = f"{_BINDING} Start the job without binding, and take any such call out of the script."
     return Finding(
-        "inherited-mask",
-        "An inherited mask confines the work to one CPU",
-        evidence,
-        advice,
-        "--affinity none",
+        "inherited-mask", "An inherited mask confines the work to one CPU", evidence, advice, "--affinity none"
     )
 
 

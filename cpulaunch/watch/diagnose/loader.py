@@ -93,10 +93,7 @@ def slow_storage(seen: RankEvidence) -> Finding | None:
     ]
     code, title = "slow-storage", "Samples wait on slow storage"
     if early:
-        code, title = (
-            "page-cache",
-            "Reads turned slow: the data outgrew the page cache, or storage slowed down",
-        )
+        code, title = ("page-cache", "Reads turned slow: the data outgrew the page cache, or storage slowed down")
         evidence.insert(
             0,
             f"for about {early.use.steps:.0f} batches, each waited only "

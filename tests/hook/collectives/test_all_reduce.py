@@ -66,9 +66,9 @@ def test_a_launch_averages_in_a_file_without_a_name_and_blames_the_rank_that_die
 
 
 @pytest.mark.parametrize(
-    "words, used",
+    "flags, used",
     [("--fast --ddp 2", True), ("--fast", False), ("--ddp 2", False), ("--fast --ddp 2 --no-shm-allreduce", False)],
 )
-def test_it_is_a_part_of_fast_where_there_are_ranks(launch, words, used):
-    notes = launch("plan", "--json", *words.split()).json()["notes"]
+def test_it_is_a_part_of_fast_where_there_are_ranks(launch, flags, used):
+    notes = launch("plan", "--json", *flags.split()).json()["notes"]
     assert any("shm-allreduce" in note["text"] for note in notes) == used
