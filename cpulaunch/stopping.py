@@ -9,6 +9,8 @@ import os
 import sys
 from typing import Any
 
+from cpulaunch._hook.safety import say
+
 __all__ = ["done", "should_stop"]
 
 DONE_FILE = "CPULAUNCH_DONE_FILE"
@@ -33,7 +35,8 @@ def should_stop() -> bool:
 
 def done() -> None:
     """Declare the training finished, so that the job is not requeued even if a warning has come."""
-    path = os.environ.get(DONE_FILE)
-    if path:
-        with open(path, "a"):
-            pass
+    if path := os.environ.get(DONE_FILE):
+        try:
+            open(path, "a").close()
+        except OSError as error:
+            say(f"done() cannot write {path} ({error.strerror}), so the job may be requeued once more")

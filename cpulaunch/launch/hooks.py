@@ -60,7 +60,8 @@ def route_variables(
     command: Sequence[str], python: str, runtime: Runtime, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """What else a wrapper needs to pass the hook on. The shim changes `which python`, so it is there only if needed."""
-    if os.name == "nt" or "PYTHONPATH" not in wrapper_text(command):
+    text = wrapper_text(command)
+    if os.name == "nt" or "PYTHONPATH" not in text or re.search(r"dirname.*(which|command -v) python", text):
         return {}
     on_path = [path for name in ("python", "python3") if (path := which(name, environ))]
     served = has_pth_file(runtime) and all(os.path.dirname(path) == os.path.dirname(python) for path in on_path)

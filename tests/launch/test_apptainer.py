@@ -2,10 +2,12 @@
 
 import os
 import signal
+import textwrap
 
 import pytest
 
 from tests import conda
+from tests.batch import rigs
 from tests.launch.images import BINDS, build_sandbox
 from tests.machines import write
 from tests.running import REPOSITORY
@@ -95,8 +97,20 @@ def test_fast_ranks_train_together_and_save_on_a_signal(launch, image, cpulaunch
     run.leaves_nothing()
 
 
-def test_a_batch_script_runs_its_job_in_the_image(launch, tmp_path, image):
-    flags = ["--scheduler", "slurm", "--apptainer", image, "--threads", 3, "--workers", 1]
-    write(tmp_path, {"job.sh": launch("batch", *flags, "job.py", script=ARRIVED).succeeds().out})
-    seen = launch("job.sh", command=["bash"]).succeeds().value("seen")
-    assert ("loader" in seen["features"], seen["path"], seen["threads"]) == (True, ["/opt/site"], "3")
+def test_a_slurm_job_runs_in_the_image_on_two_nodes_and_is_requeued(tmp_path, image):
+    in_image = "    import _cpulaunch_hook.walltime, os; assert os.path.exists('/.singularity.d')"
+    write(tmp_path, {"train.py": textwrap.dedent(in_image + rigs.REPORTS_AND_SAVES)})
+    with rigs.running("slurm", "slurmctld", "slurmd", "munged", "sbatch") as enter:
+        login = rigs.Login(enter, tmp_path, "slurm")
+        flags = ["--nodes", "2", "--threads", "1", "--ddp", "--walltime", "1h", "--requeue", "1"]
+        job = login.batch(*flags, "--apptainer", image, "--python", "python3", "train.py")
+        login.wait_for_log("up rank", 2)
+        login.run("scancel", "--batch", "--signal", "USR1", job)
+        login.wait_for_log("run 1 on", 2)
+    assert login.log.count("saved rank") == 2
+
+
+def test_the_watcher_counts_steps_in_the_image(launch, image):
+    script = "import torch; [torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step() for _ in range(5)]"
+    run = launch("--watch", "apptainer", "exec", image, "python", "job.py", script=script).succeeds()
+    assert "verdict" in run.err and "no training step was seen" not in run.err

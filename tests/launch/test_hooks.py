@@ -34,6 +34,16 @@ def test_other_job_scripts_keep_their_path(launch, tmp_path, other):
     assert launch("job.sh", env={"PATH": f"{other.parent}:/usr/bin:/bin"}).out == f"{other}\n"
 
 
+def test_the_shim_misleads_no_script_that_looks_for_python(launch, tmp_path, other):
+    variables = {"PATH": f"{other.parent}:/usr/bin:/bin"}
+    write(tmp_path, {"job.sh": 'PYTHONPATH=src; dirname "$(which python)"'})
+    assert launch("job.sh", env=variables).out == f"{other.parent}\n"
+    (tmp_path / "only3").mkdir()
+    (tmp_path / "only3/python3").symlink_to(other.resolve())
+    write(tmp_path, {"job.sh": '#!/bin/sh\nPYTHONPATH=src "$(command -v python || command -v python3)" job.py'})
+    assert launch("job.sh", script=HAS_HOOK, env={"PATH": str(tmp_path / "only3")}).out == "True src\n"
+
+
 def test_where_we_are_installed_any_wrapper_may_replace_pythonpath(launch, tmp_path, other):
     [site] = (tmp_path / "other").glob("lib/python*/site-packages")
     shutil.copy(Path(hooks.BOOT_DIR, "cpulaunch.pth"), site)
@@ -63,6 +73,12 @@ def test_a_notice_never_lands_in_a_file_of_the_scripts(launch, tmp_path):
     script = "os.environ['OMP_NUM_THREADS'] = '77'; data = open('data', 'w'); import numpy; print(data.fileno())"
     assert launch("job.py", script=script, prefix=["sh", "-c", 'exec "$@" 2>&-', "sh"]).out == "2\n"
     assert (tmp_path / "data").read_text() == ""
+
+
+def test_done_survives_a_file_that_cannot_be_written(launch):
+    script = "import cpulaunch; cpulaunch.done(); print('went on')"
+    run = launch("-q", "job.py", script=script, env={"CPULAUNCH_DONE_FILE": "gone/done"})
+    assert (run.out, run.err.count("\n"), "cannot write gone/done" in run.err) == ("went on\n", 1, True)
 
 
 def test_a_loss_behind_a_wrapper_is_named_once(launch, tmp_path):
