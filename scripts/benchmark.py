@@ -17,6 +17,7 @@ SUITES = (
     "published",
     "single",
     "loss",
+    "contention",
     "memory",
     "startup",
     "split",

@@ -16,7 +16,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from xml.etree import ElementTree
 
 LAUNCHERS = {
     "python": [sys.executable],
@@ -33,66 +32,29 @@ TORCH = ("module_db", "optim_db")
 # Most of the hook starts with torch, so CPython's suites run once without it and once beside a model.
 SUITES = (*CPYTHON, *(f"{name}+torch" for name in CPYTHON), *TORCH)
 QUICK = ("test_subprocess", "test_threading", "test_threading+torch", *TORCH)
-WITH_TORCH = "import torch; torch.nn.Linear(1, 1)"
 EXPLAINED = set()
 ATTEMPTS = 3  # CPython's tests have time limits, which a busy machine misses
 SUITE_SECONDS = 1800
 
 
-def run_cpython(suite, launcher, folder, cases):
-    name, _, with_torch = suite.partition("+")
-    report, driver = folder / "report.xml", folder / "driver.py"
-    driver.write_text(
-        f"if __name__ == '__main__':\n    {WITH_TORCH if with_torch else 'pass'}\n"
-        "    from test.libregrtest.main import main\n    main()\n"
-    )
-    method = name.partition("test_multiprocessing_")[2]
-    if method:  # some releases do not install the modules that choose the start method
-        (folder / f"{name}.py").write_text(
-            f"from test._test_multiprocessing import install_tests_in_module_dict as install\n"
-            f"install(globals(), {method!r})\n"
-        )
-    only = ["--testdir", folder] * bool(method) + [word for case in cases for word in ("--match", case)]
-    run([*launcher, driver, "--junit-xml", report, *only, name], folder, report)
-    return {
-        case.get("name"): next((part.tag for part in case if not part.tag.startswith("system-")), "passed")
-        for case in (ElementTree.parse(report).iter("testcase") if report.exists() else ())
-        if case.get("name")
-    }
-
-
-def run_torch(suite, launcher, folder, quick):
-    report = folder / "report.json"
-    run(
-        [*launcher, Path(__file__).resolve().with_name("torch_suites.py"), suite, report, *["--quick"] * quick],
-        folder,
-        report,
-    )
-    return json.loads(report.read_text()) if report.exists() else {}
-
-
-def run(command, folder, report):
-    with open(folder / "output", "w+", errors="replace") as output:
+def run(launcher, suite, arguments):
+    """{case: outcome}. Nothing if the process crashes, also at its exit."""
+    driver = Path(__file__).resolve().with_name("torch_suites.py" if suite in TORCH else "cpython_suites.py")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as output:
+        report = Path(folder, "outcomes.json")
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        status = subprocess.run(
-            command, cwd=folder, timeout=SUITE_SECONDS, start_new_session=True, **streams
-        ).returncode
-        if not report.exists():
+        command = [*LAUNCHERS[launcher], driver, suite, report, *arguments]
+        if status := subprocess.call(command, cwd=folder, timeout=SUITE_SECONDS, start_new_session=True, **streams):
             output.seek(0)
-            print(f"{' '.join(map(str, command))} ended with status {status}:\n{output.read()[-2000:]}")
+            print(f"{suite} under {launcher} ended with status {status}:\n{output.read()[-2000:]}")
+            return {}
+        return json.loads(report.read_text())
 
 
-def outcomes(suite, quick, cases=()):
-    """{launcher: {case: outcome}}. The launchers run side by side, since CPython's tests mostly sleep."""
-
-    def under(launcher):
-        with tempfile.TemporaryDirectory() as folder:
-            if suite in TORCH:
-                return run_torch(suite, launcher, Path(folder), quick)
-            return run_cpython(suite, launcher, Path(folder), cases)
-
+def outcomes(suite, arguments):
+    """{launcher: {case: outcome}}. CPython's tests mostly sleep, so there the launchers run side by side."""
     with ThreadPoolExecutor(1 if suite in TORCH else len(LAUNCHERS)) as pool:
-        return dict(zip(LAUNCHERS, pool.map(under, LAUNCHERS.values())))
+        return dict(zip(LAUNCHERS, pool.map(lambda launcher: run(launcher, suite, arguments), LAUNCHERS)))
 
 
 def agree(wanted, found, exactly):
@@ -113,11 +75,11 @@ def differing(results):
 
 def compare(suite, quick):
     """Prints what differs, and returns whether all is well."""
-    results = outcomes(suite, quick)
+    results = outcomes(suite, ["--quick"] if quick and suite in TORCH else [])
     for _ in range(ATTEMPTS - 1):
         # A launcher without results has crashed, which fewer cases might hide.
         if suite not in TORCH and all(results.values()) and (cases := set(differing(results)) - EXPLAINED):
-            for launcher, again in outcomes(suite, quick, cases).items():
+            for launcher, again in outcomes(suite, sorted(cases)).items():
                 results[launcher].update(again)
     cases = differing(results)
     print(f"{suite}: {len(results['python'])} cases, {len(cases)} differ", flush=True)

@@ -56,7 +56,7 @@ class Contention:
         if self._pinned:
             self._set_pinned(not (contended or self.never_pin))
         if self._spare_threads:
-            self._set_spinning(not contended)
+            self.set_spinning(not contended)
         return _CHECK_SECONDS
 
     def _set_pinned(self, pinned: bool) -> None:
@@ -75,7 +75,7 @@ class Contention:
                 except OSError:
                     pass
 
-    def _set_spinning(self, spinning: bool) -> None:
+    def set_spinning(self, spinning: bool) -> None:
         if spinning and self._idle_team:
             self._idle_team.release()
             self._idle_team = None
@@ -89,7 +89,7 @@ class Contention:
         CPUs. A sleeping team gives it those, and goes when the thread that made it ends."""
         import ctypes
 
-        with open("/proc/self/maps", errors="replace") as maps:
+        with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
             paths = {line.split(None, 5)[-1].strip() for line in maps if "/libgomp" in line}
         do_nothing = ctypes.CDLL(None).getpid
         for path in paths:

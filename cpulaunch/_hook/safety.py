@@ -84,7 +84,7 @@ def is_main() -> bool:
 
 def _command_line() -> str:
     try:
-        with open("/proc/self/cmdline", errors="replace") as file:
+        with open("/proc/self/cmdline", encoding="utf-8", errors="replace") as file:
             return file.read()
     except OSError:
         return "\0".join(getattr(sys, "orig_argv", ()))

@@ -1,32 +1,54 @@
-"""What is gained when idle OpenMP threads stop spinning while other processes want their CPUs."""
+"""What is gained when idle OpenMP threads stop spinning while other processes want their CPUs.
+
+One process trains, and switches its spinning on and off in turns, so that the host's drift cancels out.
+"""
 
 from __future__ import annotations
 
 import statistics
 import subprocess
+import sys
+import time
+from pathlib import Path
 
-from benchmarks.harness import CPULAUNCH, Options, run_once, workload
-
-# 3 ms is GNU OpenMP's own spin time. Asking for it keeps the hook from changing it, and leaves all else alike.
-VARIANTS = (CPULAUNCH, (*CPULAUNCH, "--spin", "3"))
+TURN_SECONDS = 0.8
 
 
-def _gain(model: str, options: Options) -> str:
-    """From separate runs: a process that is stopped between turns would misjudge how long it waits for a CPU."""
-    ratios = []
-    for number in range(options.rounds):
-        order = VARIANTS[::-1] if number % 2 else VARIANTS
-        found = {words: run_once([*words, *workload(model), "--seconds", str(options.seconds)]) for words in order}
-        adaptive, fixed = (found[words]["samples_per_s"] for words in VARIANTS)
-        ratios.append(adaptive / fixed)
+def run(options) -> None:
+    from benchmarks.harness import CPULAUNCH
+
+    # 3 ms is GNU OpenMP's own spin time. Asking for it keeps the hook from switching by itself.
+    subprocess.run([*CPULAUNCH, "--spin", "3", "--affinity", "none", __file__, str(2 * options.rounds)], check=True)
+
+
+def _gain(name: str, pairs: int) -> str:
+    import torch
+    import train
+    from _cpulaunch_hook.contention import Contention
+
+    model, inputs, target = train.MODELS[name]()
+    batches, contention = train.batches(inputs, target, workers=2), Contention(False, spare_threads=1)
+
+    def speed(spinning: bool) -> float:
+        contention.set_spinning(spinning)
+        started, steps = time.perf_counter(), 0
+        while time.perf_counter() < started + TURN_SECONDS:
+            x, y = next(batches)
+            torch.nn.functional.cross_entropy(model(*x), y).backward()
+            steps += 1
+        return steps / (time.perf_counter() - started)
+
+    speed(True)
+    ratios = [speed(False) / speed(True) for _ in range(pairs)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def run(options: Options) -> None:
-    print("\n| | default ÷ `--spin 3` |\n|---|---|")
-    print(f"| loader, with 2 busy workers | {_gain('loader', options)} |", flush=True)
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parent.parent / "workloads")
+    print("\n| | not spinning ÷ spinning |\n|---|---|")
+    print(f"| loader, with 2 busy workers | {_gain('loader', int(sys.argv[1]))} |", flush=True)
     with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as neighbour:
         try:
-            print(f"| mobile, beside a busy process | {_gain('mobile', options)} |")
+            print(f"| mobile, beside a busy process | {_gain('mobile', int(sys.argv[1]))} |")
         finally:
             neighbour.kill()

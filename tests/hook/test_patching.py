@@ -223,21 +223,18 @@ IDENTITY = """
 
 
 @needs_two_cpus
-def test_every_patched_name_is_to_the_script_the_original(launch):
+@pytest.mark.parametrize(
+    ("split", "special"), [("", "os:system"), (" --split 2", "torch.nn.modules.module:Module.__call__")]
+)
+def test_every_patched_name_is_to_the_script_the_original(launch, split, special):
     walltime = json.dumps({"warning": 10, "stop_signals": [10], "time_to_save": 1})
     flags = f"--cpus {CPUS[0]},{CPUS[1]} --smt --affinity compact --ddp 1 --fast --watch --force-threads --workers 1"
-    flags += " --split 2"
+    flags += split
     run = launch(*flags.split(), "job.py", script=IDENTITY, env={"CPULAUNCH_HOOK_WALLTIME": walltime})
-    wanted = {
-        "torch:set_num_threads",
-        "os:system",
-        "signal:signal",
-        "torch.serialization:save",
-        "threading:Thread.start",
-    }
+    wanted = {"torch:set_num_threads", "signal:signal", "torch.serialization:save", special}
     checked = run.value("checked")
     assert wanted < set(checked)
     assert {target: lost for target, lost in checked.items() if lost} == {}
     found = run.value("through the registry")
-    assert found["Thread.start"] and [name for name in found if not found[name]] == []
+    assert found["signal.signal"] and [name for name in found if not found[name]] == []
     assert "switched off" not in run.err

@@ -103,6 +103,7 @@ def test_a_slurm_job_runs_in_the_image_on_two_nodes_and_is_requeued(tmp_path, im
     with rigs.running("slurm", "slurmctld", "slurmd", "munged", "sbatch") as enter:
         login = rigs.Login(enter, tmp_path, "slurm")
         flags = ["--nodes", "2", "--threads", "1", "--ddp", "--walltime", "1h", "--requeue", "1"]
+        flags += ["--setup", f"export APPTAINER_BIND={BINDS} APPTAINER_NO_PRIVS=1"]
         job = login.batch(*flags, "--apptainer", image, "--python", "python3", "train.py")
         login.wait_for_log("up rank", 2)
         login.run("scancel", "--batch", "--signal", "USR1", job)

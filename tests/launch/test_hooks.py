@@ -75,6 +75,11 @@ def test_a_notice_never_lands_in_a_file_of_the_scripts(launch, tmp_path):
     assert (tmp_path / "data").read_text() == ""
 
 
+def test_a_python_that_warns_of_everything_hears_nothing_of_the_hook(launch):
+    strict = [sys.executable, "-bb", "-X", "dev", "-X", "warn_default_encoding", "-c", "pass"]
+    assert launch("-q", "--fast", "--workers", 1, *strict).succeeds().err == ""
+
+
 def test_done_survives_a_file_that_cannot_be_written(launch):
     script = "import cpulaunch; cpulaunch.done(); print('went on')"
     run = launch("-q", "job.py", script=script, env={"CPULAUNCH_DONE_FILE": "gone/done"})

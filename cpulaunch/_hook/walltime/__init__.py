@@ -40,7 +40,7 @@ def install(config: dict[str, Any]) -> None:
         intercept()
     on_first_model(lambda: intercept() if is_training() else None)  # a worker of torch.multiprocessing.spawn
     if is_main() and os.environ.get("RANK") == "0" and "world_file" in config:
-        with contextlib.suppress(OSError), open(config["world_file"], "w") as file:
+        with contextlib.suppress(OSError), open(config["world_file"], "w", encoding="utf-8") as file:
             file.write(os.environ.get("WORLD_SIZE", ""))
 
 

@@ -152,7 +152,7 @@ def _pythons_that_handle(number: int) -> list[int]:
     """The topmost ones among this process's descendants. DataLoader workers block the signal, and are left out."""
     children: dict[int, list[tuple[int, bool]]] = {}
     for pid in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status", encoding="utf-8", errors="replace") as file:
             status = dict(line.partition(":")[::2] for line in file)
             heard = int(status["SigCgt"], 16) & ~int(status["SigBlk"], 16) & 1 << number - 1
             python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
