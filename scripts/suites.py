@@ -4,7 +4,7 @@
     python scripts/suites.py [--quick] [SUITE ...]
 
 Use the Python that has torch and cpulaunch. Debian keeps CPython's tests in libpython3.X-testsuite.
-The status is 1 if a case ends differently, and is not one of those that docs/launch.md explains.
+The status is 1 if a case ends differently.
 """
 
 import argparse
@@ -32,7 +32,6 @@ TORCH = ("module_db", "optim_db")
 # Most of the hook starts with torch, so CPython's suites run once without it and once beside a model.
 SUITES = (*CPYTHON, *(f"{name}+torch" for name in CPYTHON), *TORCH)
 QUICK = ("test_subprocess", "test_threading", "test_threading+torch", *TORCH)
-EXPLAINED = set()
 ATTEMPTS = 3  # CPython's tests have time limits, which a busy machine misses
 SUITE_SECONDS = 1800
 
@@ -78,15 +77,15 @@ def compare(suite, quick):
     results = outcomes(suite, ["--quick"] if quick and suite in TORCH else [])
     for _ in range(ATTEMPTS - 1):
         # A launcher without results has crashed, which fewer cases might hide.
-        if suite not in TORCH and all(results.values()) and (cases := set(differing(results)) - EXPLAINED):
-            for launcher, again in outcomes(suite, sorted(cases)).items():
+        if suite not in TORCH and all(results.values()) and (cases := differing(results)):
+            for launcher, again in outcomes(suite, cases).items():
                 results[launcher].update(again)
     cases = differing(results)
     print(f"{suite}: {len(results['python'])} cases, {len(cases)} differ", flush=True)
     for case in cases[:20]:
         found = "; ".join(f"{launcher}: {str(seen.get(case))[:100]}" for launcher, seen in results.items())
-        print(f"  {case}{' (explained)' * (case in EXPLAINED)}: {found}", flush=True)
-    return bool(results["python"]) and set(cases) <= EXPLAINED
+        print(f"  {case}: {found}", flush=True)
+    return bool(results["python"]) and not cases
 
 
 def main():
