@@ -13,6 +13,10 @@ FAST = (
     "fused_optimizer",
     "flush_denormals",
     "fast_mkl",
+    "fast_winograd",
+    "fast_depthwise",
+    "fast_transposes",
+    "fast_batches",
     "fast_dropout",
     "fast_attention",
     "fast_rnn",
@@ -30,6 +34,10 @@ class Accelerations:
     fused_optimizer: bool | None = option(None, switch, "Use the fused kernels of Adam, AdamW, SGD, Adagrad.")
     flush_denormals: bool | None = option(None, switch, "Treat denormal numbers as zero.")
     fast_mkl: bool | None = option(None, switch, "On AMD processors, let MKL use its AVX2 and AVX-512 kernels.")
+    fast_winograd: bool | None = option(None, switch, "Run 3x3 convolutions with a quarter of the multiplications.")
+    fast_depthwise: bool | None = option(None, switch, "Vectorize weight gradients of depthwise convolutions.")
+    fast_transposes: bool | None = option(None, switch, "Copy transposed and channels-last tensors in blocks.")
+    fast_batches: bool | None = option(None, switch, "Fetch a batch at once from a dataset of tensors or arrays.")
     fast_dropout: bool | None = option(None, switch, "Draw dropout's masks on all threads, and keep none.")
     fast_attention: bool | None = option(None, switch, "Compute attention with dropout in cache-sized blocks.")
     fast_rnn: bool | None = option(None, switch, "Run each GRU, RNN or LSTM layer as one operator.")

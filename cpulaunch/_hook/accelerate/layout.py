@@ -187,10 +187,16 @@ def _operand(value: Any, convert: bool) -> Any:
         return [_operand(item, convert) for item in value]
     if not isinstance(value, torch.Tensor) or value.dim() not in _FORMATS:
         return value
-    ours = value.clone(memory_format=_FORMATS[value.dim()]) if convert else value[...]
+    ours = _copy(value[...], _FORMATS[value.dim()]) if convert else value[...]
     if ours.requires_grad and torch.is_grad_enabled():
         ours.register_hook(_usual_gradient)
     return ours
+
+
+def _copy(tensor: Any, layout: Any) -> Any:
+    """Through `contiguous`, which --fast-transposes replaces, unless that would keep ambiguous strides."""
+    copy = tensor.clone if tensor.is_contiguous(memory_format=layout) else tensor.contiguous
+    return copy(memory_format=layout)
 
 
 def _usual_gradient(gradient: Any) -> Any:
@@ -223,6 +229,6 @@ def _restore(tensor: Any) -> None:
     with internals.resolve(internals.WITHOUT_OVERRIDES)():
         if not tensor.is_contiguous() or tensor.stride(1) == 1:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+                tensor.data = _copy(tensor.data, torch.contiguous_format)
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(_channels_last_gradients)

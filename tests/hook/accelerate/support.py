@@ -14,8 +14,8 @@ CPULAUNCH = (sys.executable, "-m", "cpulaunch", "--profile", "none")
 
 def run(command, cwd, env=None):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("CPULAUNCH_")}
-    words = [str(word) for word in command]
-    done = subprocess.run(words, cwd=cwd, env={**clean, **(env or {})}, capture_output=True, text=True)
+    argv = [str(part) for part in command]
+    done = subprocess.run(argv, cwd=cwd, env={**clean, **(env or {})}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 

@@ -5,7 +5,17 @@ from cpulaunch.model import Grant, Machine, Runtime, Share, Situation
 from cpulaunch.planner.features import plan_features
 from cpulaunch.settings import OPTIONS, Settings
 
-OPERATORS = ["fast_dropout", "fast_attention", "fast_rnn", "fast_softmax", "fast_gelu"]
+OPERATORS = [
+    "fast_winograd",
+    "fast_depthwise",
+    "fast_transposes",
+    "fast_batches",
+    "fast_dropout",
+    "fast_attention",
+    "fast_rnn",
+    "fast_softmax",
+    "fast_gelu",
+]
 
 
 def share(threads, spare=0):
