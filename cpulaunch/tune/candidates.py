@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from cpulaunch.errors import UserError, nearest, shown
 from cpulaunch.launch.job import Job
 from cpulaunch.planner.features import IPEX_TORCH, MAX_AUTO_WORKERS, has_bf16
 from cpulaunch.profile.file import field_name
-from cpulaunch.settings import OPTIONS, to_flags
+from cpulaunch.settings import to_flags
 from cpulaunch.settings.accelerations import FAST
 from cpulaunch.trials.experiment import Experiment, Values
 
@@ -20,7 +22,7 @@ _OTHERS = (
     "compile", "ipex", "bf16", "split", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",
     "allocator", "huge_pages", "workers", "prefetch", "persistent_workers", "loader_cores",
 )  # fmt: skip
-SEARCHED = (*FAST, *(name for name in _OTHERS if name in OPTIONS))
+SEARCHED = (*FAST, *_OTHERS)
 # Each of these decides which cores compute, so a launch takes at most one of them.
 _CORES = ("threads", "sockets", "split", "ddp", "loader_cores")
 # The layers that a part of --fast acts on, by their class names. Any other part is taken to act on every model.
@@ -33,6 +35,7 @@ _LAYERS = {
     "fast_gelu": "GELU|Transformer",
     "fast_embedding": "Embedding",
 }
+_COMPILER = "clang++" if sys.platform == "darwin" else "g++"  # torch.compile needs it.
 _COMPILE_COST = 6.0
 _STARVED = 0.1
 
@@ -92,12 +95,13 @@ def _is_reached(part: str, traits: Mapping[str, Any]) -> bool:
     return not layers or bool(re.search(_LAYERS.get(part, ""), layers, re.IGNORECASE))
 
 
-def _accelerations(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
+def _accelerations(job: Job, parts: Collection[str], traits: Mapping[str, Any]) -> Iterator[Candidate]:
     runtime = job.situation.runtime
-    for part in FAST:  # The search starts with these on, and few ever lose.
+    for part in parts:  # The search starts with these on, and few ever lose.
         if _is_reached(part, traits):
             yield Candidate(part, True, 0.06 if part == "channels_last" else 0.01)
-    yield Candidate("compile", True, 0.015, _COMPILE_COST)
+    if shutil.which(job.environ.get("CXX") or _COMPILER, path=job.environ.get("PATH")):
+        yield Candidate("compile", True, 0.015, _COMPILE_COST)
     if has_bf16(job.situation.machine):
         yield Candidate("bf16", True, 0.4)
     has_ipex = any(os.path.isdir(f"{folder}/intel_extension_for_pytorch") for folder in runtime.site_dirs)
@@ -116,9 +120,17 @@ def _cores(job: Job) -> Iterator[Candidate]:
         yield Candidate("sockets", (max(sockets, key=sockets.count),), 0.2)
     for shares in ("socket", "numa", "l3", 2, 4):
         if isinstance(shares, str) or shares <= len(cores):
-            yield Candidate("split", shares, 0.25 if shares in ("socket", 2) else 0.07)
             yield Candidate("ddp", shares, 0.3 if shares in ("socket", 2) else 0.07, 1.3)
     yield Candidate("smt", True, 0.04)
+
+
+def _shards(experiment: Experiment) -> Iterator[Candidate]:
+    """As numbers, which force the split: the race does the timing."""
+    for per, promise in ("socket", 0.25), ("numa", 0.1), ("l3", 0.07), (4, 0.04):
+        with contextlib.suppress(UserError):
+            rank = experiment.plan({"split": per}).plan.ranks[0]
+            if 1 < len(rank.shards) <= rank.share.threads:
+                yield Candidate("split", len(rank.shards), promise)
 
 
 def _runtime() -> Iterator[Candidate]:
@@ -157,8 +169,10 @@ def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
 class SearchSpace:
     def __init__(self, experiment: Experiment, allowed: Collection[str]) -> None:
         self._experiment = experiment
+        whole = experiment.fingerprint({"fast": True})
         self._allowed = set(allowed)
-        self.fast_parts = [part.setting for part in self._distinct([Candidate(name, True) for name in FAST])]
+        acting = [name for name in FAST if experiment.fingerprint({"fast": True, name: False}) != whole]
+        self.fast_parts = [part.setting for part in self._distinct([Candidate(name, True) for name in acting])]
 
     def _distinct(self, offered: Collection[Candidate]) -> list[Candidate]:
         """Those that can start here, and that change the plan in a way of their own."""
@@ -175,7 +189,8 @@ class SearchSpace:
     def candidates(self, traits: Mapping[str, Any]) -> list[Candidate]:
         """`traits` is what a trial of the default showed."""
         job = self._experiment.job
-        offered = (*_accelerations(job, traits), *_cores(job), *_runtime(), *_loader(job, traits))
+        offered = [*_accelerations(job, self.fast_parts, traits), *_cores(job), *_shards(self._experiment)]
+        offered += [*_runtime(), *_loader(job, traits)]
         return self._distinct(sorted(offered, key=lambda candidate: -candidate.promise))
 
     def spelled(self, values: Values) -> dict[str, Any]:

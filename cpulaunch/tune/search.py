@@ -60,6 +60,8 @@ class Search:
     def __post_init__(self) -> None:
         self._began = self.clock()
         self._usual = 0.0  # Seconds that a trial adds to a race.
+        self._pair = math.inf  # Seconds for a race of two, which shares less of its start-up.
+        self._first_pair: list[tuple[Observation, Observation]] = []  # Of the start, if it was kept.
         self._extra: dict[Candidate, float] = {}  # Seconds that a slow starter was seen to add to that.
         self._gain = 0.0  # Of the best over the default, as a logarithm.
 
@@ -90,9 +92,11 @@ class Search:
         began, results = self.clock(), self.race(launches, timeout)
         if not self._usual or all(result.status == OK for result in results):
             # Trials share their start-up, so a race takes less than their durations add up to.
-            overlap = (self.clock() - began) / (sum(result.duration for result in results) or 1)
+            overlap = (self.clock() - began) / (sum(result.duration for result in results) or 1) or 1
             ordinary = [result.duration for values, result in zip(launches, results) if not self._slow_starters(values)]
-            self._usual = overlap * statistics.fmean(ordinary) if ordinary else self._usual
+            if ordinary:
+                self._usual = overlap * statistics.fmean(ordinary)
+                self._pair = 2 * self._usual if len(launches) <= 2 else min(self._pair, 2 * self._usual / overlap)
         for values, result in zip(launches, results):
             self.history.append(Tried(phase, values, result))
             self.on_trial(self.history[-1], self.clock() - self._began)
@@ -104,7 +108,7 @@ class Search:
     def _seconds(self, *launches: Values) -> float:
         slow = [candidate for values in launches for candidate in self._slow_starters(values)]
         extra = (self._extra.get(candidate, (candidate.cost - 1) * self._usual) for candidate in slow)
-        return len(launches) * self._usual + sum(extra)
+        return max(len(launches) * self._usual, self._pair) + sum(extra)
 
     def _timeout(self, launches: Sequence[Values]) -> float:
         return max(30.0, PATIENCE * max(map(self._seconds, launches)))
@@ -129,12 +133,14 @@ class Search:
         self.candidates = queue = list(self.list_candidates(default.traits))
         if started and not self._fault(started[0]) and self._lead(started[0], default) > -2 * self.noise:
             # Nothing has chosen these for their luck, so this pair counts for as long as they stay the best.
-            self.best, self.pairs, self._gain = self.start, [(started[0], default)], self._lead(started[0], default)
+            self._first_pair = [(started[0], default)]
+            self.best, self.pairs, self._gain = self.start, self._first_pair[:], self._lead(started[0], default)
         else:
             queue = sorted(queue, key=lambda candidate: not candidate.is_in(self.start))
         self._search(list(queue))
         if self.best:
             self.reason = "the confirmation was interrupted"
+            self._check_against_start()
             self._confirm()
         elif not self.candidates:
             self.reason = "none of the searched settings changes anything here"
@@ -148,7 +154,9 @@ class Search:
         """Time to keep for confirming them: little for a gain far above the noise."""
         pair = self._seconds(values, {})
         wanted = FEWEST_PAIRS + (3 * self.noise / self._gain) ** 2 if self._gain > 0 else MOST_PAIRS
-        return max(FEWEST_PAIRS, int(min(wanted, MOST_PAIRS, CONFIRMING_SHARE * self.budget / pair))) * pair
+        return (
+            max(FEWEST_PAIRS, int(min(wanted, MOST_PAIRS, CONFIRMING_SHARE * self.budget / pair))) * pair + self._usual
+        )
 
     def _next_challengers(self, queue: list[Candidate]) -> list[Candidate]:
         chosen: list[Candidate] = []
@@ -194,6 +202,16 @@ class Search:
             elif margin > 0 and tries < MOST_TRIES:
                 again.append(candidate)
         return again
+
+    def _check_against_start(self) -> None:
+        """Changes that won one by one may lose together. Then the result must not be worse than --fast."""
+        if self._first_pair and self.best != self.start:
+            launches = [self.best, {}, self.start]
+            ours, default, started = self._race("confirm", launches, self._timeout(launches))
+            if self._fault(ours) or (not self._fault(started) and self._lead(ours, started) < 0):
+                self.best, self.pairs, ours = self.start, self._first_pair, started
+            if not self._fault(ours) and not self._fault(default):
+                self.pairs.append((ours, default))
 
     def _confirm(self) -> None:
         """The search's own trials would flatter the settings that it picked, so only fresh ones count."""

@@ -1,56 +1,92 @@
-"""How far `compare` can be trusted. Its parts, for --only: simulation, identical, timing."""
+"""How far `compare` can be trusted. Its parts, for --only: simulation, copies, comparisons, timing.
 
-import itertools
+`copies` and `comparisons` add to the runs that FOLDER holds, so they can be run in pieces.
+"""
+
 import json
 import random
+import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from benchmarks.harness import CPULAUNCH, Options, run_once, workload
+from benchmarks.harness import CPULAUNCH, WORKLOADS, Options, run_once
 from benchmarks.simulation import detection_rate, false_call_rate
-from cpulaunch.trials.statistics import FASTER, SLOWER, paired_ratio, rounds_needed
+from cpulaunch.trials.measurement import Method
+from cpulaunch.trials.statistics import FASTER, SLOWER, default_rounds, noise, paired_ratio
+from cpulaunch.trials.turns import race
 
-REPEATS = 2000
+SLOWED = (str(WORKLOADS / "slowed.py"), str(WORKLOADS / "published.py"), "tabular", "--seconds", "86400")
+SLOWDOWN = 5
 COPIES = 4
+DRAWS = 2000
 
 
 def simulation(options: Options) -> None:
-    print(f"\nSimulation: {REPEATS} seeded comparisons for each figure, at the default number of rounds\n")
-    print(
-        "| variants | rounds | identical called different, 5% noise | 20% noise | 5% noise and stalls "
-        "| 10% gain found, 5% noise |\n|---|---|---|---|---|---|"
-    )
+    print(f"\nSeparate runs with 5% noise: {DRAWS} simulated comparisons for each figure\n")
+    print("| variants | rounds | identical called different | the same, with stalls | 10% gain found |")
+    print("|---|---|---|---|---|")
     for count in (1, 3, 6):
-        rates = [false_call_rate(count, noise, REPEATS, stalls) for noise, stalls in ((0.05, 0), (0.2, 0), (0.05, 0.1))]
-        cells = " | ".join(f"{rate:.1%}" for rate in (*rates, detection_rate(count, 0.05, REPEATS)))
-        print(f"| {count} | {rounds_needed(count)} | {cells} |", flush=True)
+        rates = [false_call_rate(count, 0.05, DRAWS, stalls) for stalls in (0, 0.1)]
+        cells = " | ".join(f"{rate:.1%}" for rate in (*rates, detection_rate(count, 0.05, DRAWS)))
+        print(f"| {count} | {default_rounds(count, turns=False)} | {cells} |", flush=True)
 
 
-def is_called_different(first, second) -> bool:
-    return paired_ratio(list(zip(first, second))).verdict() in (FASTER, SLOWER)
+def add_to(path, found):
+    """Returns all that the file holds."""
+    with open(path, "a") as file:
+        file.writelines(json.dumps(entry) + "\n" for entry in found)
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def identical(options: Options) -> None:
-    """Copies of the default that differ in a variable which nothing reads."""
-    raw = options.folder / "identical.json"
-    flags = ["--fresh", "--rounds", str(options.rounds), "--seconds", "1", "--json", str(raw)]
-    flags += ["--vary", "COPY_NUMBER=" + ",".join(map(str, range(COPIES)))]
-    command = [sys.executable, "-m", "cpulaunch", "compare", *flags, *workload("mlp"), "--seconds", "86400"]
-    subprocess.run(command, check=True, cwd=options.folder, stdout=sys.stderr)
-    report = json.loads(raw.read_text())
-    copies = [variant["values"] for variant in report["variants"][1:]]
-    calls = [is_called_different(*pair) for pair in itertools.combinations(copies, 2)]
-    # Within a round the copies are interchangeable, so every way of picking two is a comparison that
-    # could have happened. That gives a rate from real noise without thousands of launches.
-    shuffler, rounds = random.Random(0), list(zip(*copies))
-    drawn = [is_called_different(*zip(*(shuffler.sample(runs, 2) for runs in rounds))) for _ in range(REPEATS)]
+def copies(options: Options) -> None:
+    """Within a race the copies are interchangeable, so any two are a round that could have happened.
+
+    That gives rates from real noise without thousands of launches.
+    """
+    launch = (*CPULAUNCH, "--profile=none", *SLOWED)
+    commands = {f"{by}/{n}": ("env", f"SLOWDOWN={by}", *launch) for by in (0, SLOWDOWN) for n in range(COPIES)}
+    path = options.folder / "copies.jsonl"
+    for _ in range(options.rounds):
+        (runs,) = race(commands, Method().seconds)
+        if not all(run.value and run.took_turns for run in runs.values()):
+            raise SystemExit(f"the copies did not all take turns: {runs}")
+        add_to(path, [[[runs[f"{by}/{n}"].value for n in range(COPIES)] for by in (0, SLOWDOWN)]])
+    races, rounds, chance = add_to(path, []), default_rounds(1, turns=True), random.Random(0)
+
+    def verdicts(pick):
+        return [paired_ratio([pick(*r) for r in chance.choices(races, k=rounds)]).verdict() for _ in range(DRAWS)]
+
+    same = verdicts(lambda plain, slowed: chance.sample(chance.choice((plain, slowed)), 2))
+    slower = verdicts(lambda plain, slowed: (chance.choice(slowed), chance.choice(plain)))
+    seen = statistics.geometric_mean(a / b for plain, slowed in races for a, b in zip(plain, slowed))
     print(
-        f"\nReal runs of mlp, {COPIES} identical variants in {options.rounds} rounds, "
-        f"noise ±{report['noise'] or 0:.0%}: "
-        f"{sum(calls)} of {len(calls)} pairs called different; "
-        f"{sum(drawn) / REPEATS:.1%} of {REPEATS} pairings redrawn from the same runs."
+        f"\n{len(races)} races of {COPIES} identical launches and {COPIES} slowed by {SLOWDOWN}% (seen: {seen - 1:.1%})."
+        f" Identical ones differ by ±{noise([group for groups in races for group in groups]):.1%} within a race, and"
+        f" by ±{noise([[plain[0] for plain, _ in races]]) or 0:.1%} from race to race.\n"
+        f"Of {DRAWS} comparisons of {rounds} rounds drawn from them, identical launches are called different in"
+        f" {(same.count(FASTER) + same.count(SLOWER)) / DRAWS:.1%}, and the slowdown is found in"
+        f" {slower.count(SLOWER) / DRAWS:.1%}."
     )
+
+
+def comparisons(options: Options) -> None:
+    """Whole runs of the command with its defaults. Nothing is set that could make a launch differ from python."""
+    report, path = options.folder / "comparison.json", options.folder / "comparisons.jsonl"
+    unchanged = "--allocator system --affinity none --no-huge-pages"
+    for by in (SLOWDOWN, 0) * options.rounds:
+        flags = ["--fresh", "--json", str(report), "--variant", f"other=SLOWDOWN={by} {unchanged}"]
+        began = time.monotonic()
+        command = [sys.executable, "-m", "cpulaunch", "compare", *flags, *SLOWED]
+        subprocess.run(command, check=True, cwd=options.folder, stdout=sys.stderr)
+        add_to(path, [[by, json.loads(report.read_text())["variants"][1]["verdict"], time.monotonic() - began]])
+    for by, name, calls in (0, "identical", (FASTER, SLOWER)), (SLOWDOWN, f"{SLOWDOWN}% slower", (SLOWER,)):
+        runs = [(verdict in calls, seconds) for other, verdict, seconds in add_to(path, []) if other == by]
+        print(
+            f"\n{name}: called {' or '.join(calls)} in {sum(call for call, _ in runs)} of {len(runs)} comparisons,"
+            f" which took at most {max(seconds for _, seconds in runs):.0f} s."
+        )
 
 
 def timing(options: Options) -> None:
@@ -63,6 +99,6 @@ def timing(options: Options) -> None:
 
 
 def run(options: Options) -> None:
-    parts = {part.__name__: part for part in (simulation, identical, timing)}
+    parts = {part.__name__: part for part in (simulation, copies, comparisons, timing)}
     for name in [name for name in parts if name in options.only] or parts:
         parts[name](options)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 
 import pytest
@@ -34,7 +35,7 @@ CANDIDATES = [
 TRIAL_SECONDS = 7.5
 
 
-def tuned(effects, budget=300, noise=0.02, seed=0):
+def tuned(effects, budget=300, noise=0.02, seed=0, clash=()):
     """`effects` holds a speed ratio, "crash" or "nan" for each (setting, value) that matters."""
     chance, now = random.Random(seed), [0.0]
 
@@ -45,6 +46,7 @@ def tuned(effects, budget=300, noise=0.02, seed=0):
         if needed > timeout or "crash" in met:
             return Observation("hung" if needed > timeout else "crashed", detail="boom")
         speed = math.prod(effect for effect in met if effect != "nan") * math.exp(chance.gauss(0, noise))
+        speed *= 0.7 if clash and set(clash) <= set(values) else 1
         loss = None if "nan" in met else 2.02 if values else 2.0
         return Observation("ok", speed, "samples/s", needed, losses=(loss,), traits={"turns": noise <= 0.02})
 
@@ -71,6 +73,13 @@ def test_it_finds_the_parts_that_help_and_drops_the_losers_early():
         (loser,) = (row for row in findings(tuning) if row.setting == "--threads=7")
         assert (loser.outcome, loser.trials) == ("dropped", 1)
     assert loss_movement(tuning) == pytest.approx((0.01, 0))
+
+
+def test_changes_that_lose_together_never_replace_fast():
+    effects = {("fused_optimizer", True): 2, ("threads", 14): 1.1, ("omp", "intel"): 1.1}
+    tuning = tuned(effects, budget=130, noise=0.002, clash=("threads", "omp"))
+    assert any({"threads", "omp"} <= set(tried.values) for tried in tuning.history if tried.phase == "confirm")
+    assert tuning.winner == START
 
 
 def test_the_default_stays_when_nothing_helps():
@@ -107,7 +116,7 @@ def test_a_budget_that_is_too_small_says_what_is_needed():
         tuned({}, budget=5)
 
 
-def space(monkeypatch, precision=False, ranks=False, torch="2.13.0", skip=""):
+def space(monkeypatch, precision=False, ranks=False, torch="2.13.0", skip="", path=os.defpath):
     libraries = {"jemalloc": "/lib/libjemalloc.so.2", "intel": "/lib/libiomp5.so"}
     runtime = Runtime(libraries=libraries, glibc=(2, 36), huge_pages="madvise", torch_version=torch)
     where = situation(machine(cores=28)._replace(isa=frozenset({"bf16"})), runtime=runtime)
@@ -116,7 +125,7 @@ def space(monkeypatch, precision=False, ranks=False, torch="2.13.0", skip=""):
         return Job(settings, target, environ, where, make_plan(where, settings, ("python",)))
 
     monkeypatch.setattr(experiment_module, "prepare", prepare)
-    experiment = experiment_module.Experiment(Target("module", "train"), {}, Method(), {})
+    experiment = experiment_module.Experiment(Target("module", "train"), {}, Method(), {"PATH": path})
     return SearchSpace(experiment, allowed_settings(None, skip, precision, ranks))
 
 
@@ -127,11 +136,12 @@ def offered(monkeypatch, loader=None, layers=("Linear",), **options):
 
 def test_no_trial_goes_to_a_flag_that_would_do_nothing(monkeypatch):
     parts = {"--fast-dropout", "--fast-attention", "--fast-rnn", "--channels-last"}
-    assert parts & offered(monkeypatch) == set()
+    assert {*parts, "--shm-allreduce"} & offered(monkeypatch, ranks=True) == set()
     assert parts & offered(monkeypatch, layers=["Conv2d", "GRU"]) == parts - {"--fast-attention"}
     assert parts <= offered(monkeypatch, layers=[])  # Nothing is known of the model.
+    assert "--compile" not in offered(monkeypatch, path="/no/compiler")
     old = offered(monkeypatch, layers=[], torch="2.3.1", precision=True)
-    assert "--threads=28" in old and not old & {*parts, "--fused-optimizer", "--compile", "--bf16"}
+    assert "--threads=28" in old and not old & {*parts, "--fused-optimizer", "--compile", "--bf16", "--split=2"}
 
 
 def test_the_search_starts_from_every_part_of_fast_and_names_it_so(monkeypatch):
@@ -149,6 +159,7 @@ def test_choices_follow_the_machine_and_the_script(monkeypatch):
     assert {
         "--threads=28",
         "--sockets=0",
+        "--split=2",
         "--smt",
         "--affinity=none",
         "--spin=0",
