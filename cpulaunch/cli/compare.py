@@ -98,8 +98,8 @@ def _check_files(files: dict[str, str]) -> None:
             raise UserError(f"{' and '.join(sharing)} both write to {shown(path)}; give each its own file")
 
 
-def _read_flags(words: list[str]) -> dict[str, Any]:
-    invocation, _ = parse(words, {})
+def _read_flags(argv: list[str]) -> dict[str, Any]:
+    invocation, _ = parse(argv, {})
     if invocation.words:
         raise UserError(f"--variant: {shown(invocation.words[0])} is not a flag; write it like 'small=--threads 4'")
     return invocation.given

@@ -42,11 +42,11 @@ def _named(text: str, read_flags: FlagReader) -> Variant:
     elif not equals and name.lower() != DEFAULT:
         raise UserError(f"--variant: {shown(text)} has no flags; write it like 'small=--threads 4'")
     try:
-        words = shlex.split(flags)
+        argv = shlex.split(flags)
     except ValueError as error:
         raise UserError(f"--variant {shown(text)}: {str(error).lower()}; check its quotes") from None
     spelled: list[str] = []
-    for word in words:
+    for word in argv:
         is_raw = "=" in word and _VARIABLE.fullmatch(word.partition("=")[0]) and spelled[-1:] != ["--env"]
         spelled.append(f"--env={word}" if is_raw else word)
     return Variant(name.strip() or flags.strip() or DEFAULT, _checked(read_flags(spelled), "--variant"))

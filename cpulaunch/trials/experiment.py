@@ -55,7 +55,7 @@ class Experiment:
             raise UserError("trials read the script many times, which a pipe does not allow; name a file")
         self.target = target
         self.base = {name: value for name, value in base.items() if name not in NOT_IN_TRIALS}
-        self._target_words = (*(["--no-python"] if no_python else []), *target.words)
+        self._target_argv = (*(["--no-python"] if no_python else []), *target.words)
         variables = {option.variable for option in OPTIONS.values()}
         self._environ = {name: value for name, value in environ.items() if name not in variables}
         self.job = self.plan({})
@@ -110,7 +110,7 @@ class Experiment:
             variables = [f"{name}={shlex.quote(value)}" for name, value in self.base.get("env", ())]
             return " ".join([*variables, shlex.join(command_for(self.target, self.base.get("python", "python")))])
         alone = ["--profile=none"] if profile_path(self.target, None) else []
-        return shlex.join(["cpulaunch", *alone, *to_flags(merged(self.base, values)), *self._target_words])
+        return shlex.join(["cpulaunch", *alone, *to_flags(merged(self.base, values)), *self._target_argv])
 
     def _command(self, values: Values | None) -> Command:
         if values is None:
@@ -118,7 +118,7 @@ class Experiment:
             return Command(command_for(self.target, self.job.python), environ)
         job = self.plan(values)
         flags = dataclasses.replace(job.settings, python=job.python, quiet=True).flags()
-        argv = (sys.executable, "-m", "cpulaunch", *flags, *self._target_words)
+        argv = (sys.executable, "-m", "cpulaunch", *flags, *self._target_argv)
         return Command(argv, job.environ, len(job.plan.ranks), plain=False)
 
     def measure(self, variants: Mapping[str, Values | None], timeout: float) -> Iterator[tuple[str, Observation]]:

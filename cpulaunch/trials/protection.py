@@ -43,10 +43,10 @@ def _shared_caches(environ: Mapping[str, str]) -> list[str]:
     return folders
 
 
-def _folders_named(words: Iterable[str]) -> tuple[str, ...]:
+def _folders_named(argv: Iterable[str]) -> tuple[str, ...]:
     """The nearest existing folder of each word that may be a path. Looking also triggers an automount."""
     folders = set()
-    for word in words:
+    for word in argv:
         path = os.path.realpath(word.rpartition("=")[2][:1000])
         while not os.path.isdir(path + "/."):
             path = os.path.dirname(path)
@@ -140,8 +140,8 @@ def _is_mounted_writable(path: str) -> bool:
     return not os.statvfs(path).f_flag & os.ST_RDONLY
 
 
-def choose_protection(writable: Sequence[str], words: Sequence[str], environ: Mapping[str, str]) -> Protection:
-    """The strongest that this host allows. `words` is the command line, whose paths the script may write to."""
+def choose_protection(writable: Sequence[str], argv: Sequence[str], environ: Mapping[str, str]) -> Protection:
+    """The strongest that this host allows. `argv` is the command line, whose paths the script may write to."""
     if sys.platform == "win32":
         raise UserError("trials cannot protect your files on Windows; run compare and tune under WSL")
     temp = tempfile.gettempdir()
@@ -151,7 +151,7 @@ def choose_protection(writable: Sequence[str], words: Sequence[str], environ: Ma
         diverts=True,
         writable=tuple(os.path.realpath(os.path.expanduser(path)) for path in writable),
         caches=tuple(map(os.path.realpath, _shared_caches(environ))),
-        wanted=_folders_named([".", temp, *words[:1000], *paths]),
+        wanted=_folders_named([".", temp, *argv[:1000], *paths]),
         parent=temp if len(temp) <= _LONGEST_TEMP_DIR else "/tmp",
     )
     if sys.platform != "linux":

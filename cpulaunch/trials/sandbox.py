@@ -31,8 +31,8 @@ _WRITE_FILE, _MAKE_OR_REMOVE, _REFER, _TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
 
 
 def _call(function: str, *arguments: int | str | bytes | None) -> int:
-    words = (ctypes.c_long(a) if isinstance(a, int) else a and os.fsencode(a) for a in arguments)
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*words)
+    converted = (ctypes.c_long(a) if isinstance(a, int) else a and os.fsencode(a) for a in arguments)
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*converted)
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
     return result

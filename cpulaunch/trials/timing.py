@@ -121,13 +121,13 @@ class Window(NamedTuple):
 def side_by_side(logs: Iterable[ProgressLog]) -> list[ProgressLog]:
     """The processes that train together. A wrapper's earlier stages do not add to the rate."""
 
-    def standing(log: ProgressLog) -> tuple[object, ...]:
+    def priority(log: ProgressLog) -> tuple[object, ...]:
         return log.seconds >= log.method.seconds, not log.ended, KINDS.index(log.facts["kind"]), log.seconds
 
     marked = [log for log in logs if log.marks and not (log.ended and log.window is None)]
     if not marked:
         return []
-    main = max(marked, key=standing)
+    main = max(marked, key=priority)
     alike = (log for log in marked if log.facts["kind"] == main.facts["kind"])
     return [log for log in alike if _last_time(log) >= main.marks[0].time and _last_time(main) >= log.marks[0].time]
 

@@ -31,7 +31,7 @@ from cpulaunch.trials.processes import Processes, hold_lock
 from cpulaunch.trials.protection import LANDLOCK, NONE, Protection
 from cpulaunch.trials.timing import FEWEST_STEPS, ProgressLog, joint_result, side_by_side
 
-_CENSUS_SECONDS = 0.5  # A look at the processes costs the trial CPU time, so it is rare.
+_SCAN_SECONDS = 0.5  # Listing the processes costs the trial CPU time, so it is rare.
 _HOOK_SECONDS = 1.2
 _TAIL_BYTES, _TAIL_LINES = 16384, 40
 _LEAST_FREE_BYTES = 1 << 30
@@ -69,7 +69,7 @@ class Trial:
         self.folder = protection.new_folder()
         self._lock = hold_lock(f"{self.folder}/lock")
         self._least_free = min(_LEAST_FREE_BYTES, shutil.disk_usage(self.folder).free // 10)
-        self._ran = self._next_census = 0.0
+        self._ran = self._next_scan = 0.0
         self._resumed_at = _now()
         self._paused_at: float | None = None
 
@@ -169,23 +169,23 @@ class Trial:
             self.result = self._measured(seconds) if status == 0 or self._outlasted_window() else self._failure(status)
         elif seconds > self._timeout and not self.has_enough():
             self.give_up(f"not done after {self._timeout:.0f} s; raise --timeout, or name a --metric")
-        elif seconds >= self._next_census:
-            self._next_census = seconds + _CENSUS_SECONDS
-            self._census()
+        elif seconds >= self._next_scan:
+            self._next_scan = seconds + _SCAN_SECONDS
+            self._scan()
 
-    def _census(self) -> None:
+    def _scan(self) -> None:
         self.processes.refresh()
         self._resident = max(self._resident, self.processes.resident_bytes())
         if shutil.disk_usage(self.folder).free < self._least_free:
             detail = "its writes fill the temp dir; open large data sets read-only, or set TMPDIR"
             self.result = Observation(CRASHED, detail=detail)
         for pid in tree.training_processes(self.processes.pids[0]) if self._needs_hook and self.processes.pids else ():
-            words = tree.command(pid)
-            if "cpulaunch" in map(os.path.basename, words[:3]) or os.path.exists(f"{self.folder}/bin/{pid}"):
+            argv = tree.command(pid)
+            if "cpulaunch" in map(os.path.basename, argv[:3]) or os.path.exists(f"{self.folder}/bin/{pid}"):
                 continue
             if self.running_time() - self._unhooked.setdefault(pid, self.running_time()) > _HOOK_SECONDS:
                 raise UserError(
-                    f"{shown(' '.join(words))} runs without the hook that protects your files on this host, so the "
+                    f"{shown(' '.join(argv))} runs without the hook that protects your files on this host, so the "
                     "trial was ended; keep the environment in the wrapper, and drop python's -I, -E and -S"
                 )
 

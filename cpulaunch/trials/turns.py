@@ -31,7 +31,7 @@ _TURNS_PER_LONG_STEP = 10
 _SETTLE_SECONDS = 0.002  # For the threads of one turn to leave their cores before the next one's are placed.
 _POLL_SECONDS = 0.02
 _EXIT_POLL_SECONDS = 0.004  # Where the moment of the exit is the measurement.
-_WAITING_SHARE, _WAITING_LOOKS = 0.15, 4
+_WAITING_SHARE, _WAITING_SAMPLES = 0.15, 4
 _BLOCKED_SECONDS = 5.0
 _BLOCKED = "it waits for ever while another copy is alive"
 # The hook's allocator changes its ways beyond these shares of the machine and of a cgroup's limit.
@@ -51,8 +51,8 @@ def free_memory(limits: Sequence[MemoryLimit]) -> float:
     machine = psutil.virtual_memory()
     rooms = [machine.available - _MACHINE_RESERVE * machine.total]
     for limit, path in limits:
-        words = (Root().text(path) or "").split()
-        held = (int(count) for name, count in zip(words[::2], words[1::2]) if name in ("anon", "total_rss"))
+        fields = (Root().text(path) or "").split()
+        held = (int(count) for name, count in zip(fields[::2], fields[1::2]) if name in ("anon", "total_rss"))
         rooms.append(_CGROUP_SHARE * limit - sum(held))
     return min(rooms)
 
@@ -139,12 +139,14 @@ class _Race:
         self.cleanup = contextlib.ExitStack()
         self.misleading: str | None = None  # As found by the first trial, which then ran on alone.
         self._room = free_memory(runner.memory_limits)
-        self._in_company: set[Trial] = set()
-        self._looks: Counter[tuple[Trial, bool]] = Counter()
+        self._overlapped: set[Trial] = set()
+        self._samples: Counter[tuple[Trial, bool]] = Counter()  # By whether it was waiting.
+        self._idle: dict[Trial, float] = {}
+        self._patience = _BLOCKED_SECONDS
 
     def result_of(self, trial: Trial) -> Observation:
         assert trial.result
-        return replace(trial.result, traits={**trial.result.traits, "turns": trial in self._in_company})
+        return replace(trial.result, traits={**trial.result.traits, "turns": trial in self._overlapped})
 
     def _alive(self) -> list[Trial]:
         for trial in self.trials.values():
@@ -155,7 +157,7 @@ class _Race:
                     trial.give_up("the time was up")
             if trial.result is not None:
                 trial.close()  # What is left of it must not run in another's turn.
-                if trial.ended_early and trial in self._in_company:
+                if trial.ended_early and trial in self._overlapped:
                     raise _Misleading(_ENDS_EARLY)  # One that stops by the clock has spent its time on pauses.
         return [trial for trial in self.trials.values() if trial.result is None]
 
@@ -171,7 +173,11 @@ class _Race:
             self._await_first_steps(batch)
             for trial in batch:
                 self._warm_up(trial)
-            if len(batch) == 1 and not self._in_company and (reason := self._objection(batch[0], len(waiting))):
+            if (
+                len(batch) == 1
+                and not self._overlapped
+                and (reason := self._reason_against_turns(batch[0], len(waiting)))
+            ):
                 self.misleading = reason
                 return self._run_out(batch[0])
         self._take_turns()
@@ -182,46 +188,47 @@ class _Race:
             self.cleanup.callback(trial.close)
             trial.start()
             if len(alive := self._alive()) > 1:
-                self._in_company.update(alive)
+                self._overlapped.update(alive)
         return [self.trials[name] for name, _ in commands]
 
     def _await_first_steps(self, batch: list[Trial]) -> None:
-        """Each is stopped at its first step. One that waits for another's lock would never get there."""
-        patience = max([_BLOCKED_SECONDS, *(trial.running_time() for trial in self._alive())])
-        last_work = dict.fromkeys(batch, 0.0)
+        """Each is stopped at its first step."""
         while starting := [trial for trial in batch if trial in self._alive() and not trial.logs]:
             time.sleep(_POLL_SECONDS)
             for trial in starting:
+                self._sample(trial, _POLL_SECONDS)
                 trial.poll()
                 if trial.logs and len(batch) > 1:
                     trial.pause()
-                elif trial.result is None and trial in self._in_company:
-                    if not trial.processes.are_waiting():
-                        last_work[trial] = trial.running_time()
-                    elif trial.running_time() - last_work[trial] > patience:
-                        trial.give_up(_BLOCKED)
 
     def _warm_up(self, trial: Trial) -> None:
         trial.resume()
         while trial in self._alive() and not trial.is_warm:
             time.sleep(_POLL_SECONDS)
-            self._look_at(trial)
+            self._sample(trial, _POLL_SECONDS)
             trial.poll()
         trial.pause()
         if trial.result is None:
             trial.measure_workers()
+            self._patience = max(self._patience, trial.running_time())
             self.runner.footprint = max(self.runner.footprint, trial.peak_bytes)
             self.runner.settle(trial.logs[0].facts["kind"])
 
-    def _look_at(self, trial: Trial) -> None:
+    def _sample(self, trial: Trial, seconds: float) -> None:
+        """Notes whether it is at work, after it has run for so long. It may be waiting for a stopped one's lock."""
+        waiting = trial.processes.are_waiting()
         if trial.logs and trial.logs[0].facts["certain"]:
-            self._looks[trial, trial.processes.are_waiting()] += 1
+            self._samples[trial, waiting] += 1
+        # A process that polls for a lock is at work now and then.
+        self._idle[trial] = max(0.0, self._idle.get(trial, 0.0) + seconds * (1 if waiting else -4))
+        if trial in self._overlapped and self._idle[trial] > self._patience and trial.result is None:
+            trial.give_up(_BLOCKED)
 
     def _waits(self, trial: Trial) -> bool:
-        waiting, working = self._looks[trial, True], self._looks[trial, False]
-        return waiting >= max(_WAITING_LOOKS, _WAITING_SHARE * (waiting + working))
+        waiting, working = self._samples[trial, True], self._samples[trial, False]
+        return waiting >= max(_WAITING_SAMPLES, _WAITING_SHARE * (waiting + working))
 
-    def _objection(self, first: Trial, others: int) -> str | None:
+    def _reason_against_turns(self, first: Trial, others: int) -> str | None:
         if first.result is not None:
             return _WHOLE_RUNS.get(first.result.traits["measure"], _ENDS_EARLY) if first.result.status == OK else None
         return _WAITS if self._waits(first) else self._memory_shortage(others)
@@ -247,17 +254,17 @@ class _Race:
         step = min((trial.step_seconds for trial in self._alive()), default=0)
         turn = min(max(step / _TURNS_PER_LONG_STEP, SHORTEST_TURN), LONGEST_TURN)
         while not all(trial.has_enough() for trial in self._alive()):
-            # Quick ones do not keep a far slower one company to its end.
+            # Quick ones drop out before a far slower one has its few steps.
             racing = [trial for trial in self._alive() if not trial.has_enough(windows=3)]
             for trial in self.runner.shuffler.sample(racing, len(racing)):
                 time.sleep(_SETTLE_SECONDS)
                 trial.resume()
                 time.sleep(turn)
-                self._look_at(trial)
+                self._sample(trial, turn)
                 trial.pause()
                 self._alive()
             self._check_memory(0)
-        if any(map(self._waits, self._in_company)):
+        if any(map(self._waits, self._overlapped)):
             raise _Misleading(_WAITS)
         for trial in self._alive():
             trial.finish()
@@ -270,8 +277,8 @@ def race(
 
     Their variables go in through `env A=1 ...`. A result's `value` is in samples a second, if its `status` is "ok".
     """
-    words = [word for argv in commands.values() for word in argv]
-    runner = Runner(Method(seconds=seconds), choose_protection((), words, os.environ))
+    arguments = [argument for argv in commands.values() for argument in argv]
+    runner = Runner(Method(seconds=seconds), choose_protection((), arguments, os.environ))
     results = []
     for _ in range(rounds):
         order = runner.shuffler.sample(list(commands), len(commands))

@@ -23,7 +23,7 @@ MOST_TRIES = 3
 SMALLEST_EFFECT = 0.01
 FEWEST_PAIRS, MOST_PAIRS = 3, 12
 CONFIRMING_SHARE = 0.5
-# Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 looks of 0.1% of all cases.
+# Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 early checks of 0.1% of all cases.
 FINAL_ERROR_RATE, EARLY_ERROR_RATE = 0.05, 0.002
 PRECISE_ENOUGH = 1.03
 PATIENCE = 4.0  # A trial that takes this many times its expected time is hung, or a sure loser.
@@ -172,8 +172,8 @@ class Search:
     def _search(self, queue: list[Candidate]) -> None:
         while challengers := self._next_challengers(queue):
             launches = [self.best, *(candidate.toggled(self.best) for candidate in challengers)]
-            holder, *results = self._race("search", launches, self._timeout(launches))
-            if self._fault(holder):
+            reference, *results = self._race("search", launches, self._timeout(launches))
+            if self._fault(reference):
                 return
             queue = [candidate for candidate in queue if candidate not in challengers]
             leads = {}
@@ -183,8 +183,8 @@ class Search:
                     self.failed.update({candidate: fault} if sign > 0 else {})
                     continue
                 if candidate.cost > 1 and sign > 0:
-                    self._extra[candidate] = max(0.0, result.duration - holder.duration)
-                self.effects.setdefault(candidate, []).append(sign * self._lead(result, holder))
+                    self._extra[candidate] = max(0.0, result.duration - reference.duration)
+                self.effects.setdefault(candidate, []).append(sign * self._lead(result, reference))
                 leads[candidate] = sign * statistics.fmean(self.effects[candidate])
             queue = self._adopt(leads) + queue
 

@@ -62,7 +62,7 @@ def copies(options: Options) -> None:
     slower = verdicts(lambda plain, slowed: (chance.choice(slowed), chance.choice(plain)))
     seen = statistics.geometric_mean(a / b for plain, slowed in races for a, b in zip(plain, slowed))
     print(
-        f"\n{len(races)} races of {COPIES} identical launches and {COPIES} slowed by {SLOWDOWN}% (seen: {seen - 1:.1%})."
+        f"\n{len(races)} races of {COPIES} plain launches and {COPIES} slowed by {SLOWDOWN}% (seen: {seen - 1:.1%})."
         f" Identical ones differ by ±{noise([group for groups in races for group in groups]):.1%} within a race, and"
         f" by ±{noise([[plain[0] for plain, _ in races]]) or 0:.1%} from race to race.\n"
         f"Of {DRAWS} comparisons of {rounds} rounds drawn from them, identical launches are called different in"

@@ -73,6 +73,10 @@ def test_the_pauses_do_not_count_as_time(project):
             "a port",
         ),
         ("import fcntl; f = open('seen/.keep'); fcntl.flock(f, fcntl.LOCK_EX)\nwhile True: step()", "a lock"),
+        (
+            "import fcntl; step(); step(); f = open('seen/.keep'); fcntl.flock(f, fcntl.LOCK_EX)\nwhile True: step()",
+            "a lock",
+        ),
         ("print('no steps')", "wall time"),
         ("for _ in range(9): step(0); time.sleep(0.001)", "ends before"),
         ("end = time.monotonic() + 0.5\nwhile time.monotonic() < end: step()", "ends before"),

@@ -20,12 +20,12 @@ TAKE_VALUES = {"-t": "target", "--target-directory": "target", "-m": "", "--mode
 
 
 class Command:
-    def __init__(self, name: str, words: list[str]) -> None:
-        self.name, self.words = name, words
+    def __init__(self, name: str, args: list[str]) -> None:
+        self.name, self.args = name, args
         self.options: list[str] = []
         self.operands: list[str] = []
         self.target: str | None = None
-        remaining = iter(words)
+        remaining = iter(args)
         for word in remaining:
             option, equals, value = word.partition("=")
             if word == "--":
@@ -47,11 +47,11 @@ class Command:
             for source in sources
         ]
 
-    def run_real(self, words: list[str]) -> NoReturn:
+    def run_real(self, args: list[str]) -> NoReturn:
         own = os.path.dirname(os.path.abspath(sys.argv[0]))
         folders = [path for path in os.get_exec_path() if os.path.abspath(path) != own]
         program = shutil.which(self.name, path=os.pathsep.join(folders)) or f"/bin/{self.name}"
-        posix.execv(program, [self.name, *words])
+        posix.execv(program, [self.name, *args])
 
 
 def _is_diverted(view: View, path: str) -> bool:
@@ -72,7 +72,7 @@ def _copy(view: View, command: Command) -> None:
     transfers = command.transfers()
     # Staging data to a new place stays real, so that tar and the like can read it.
     if not any(os.path.lexists(new) or _is_diverted(view, new) or _is_diverted(view, old) for old, new in transfers):
-        command.run_real(command.words)
+        command.run_real(command.args)
     for old, new in transfers:
         if os.path.isdir(old):
             shutil.copytree(old, new, dirs_exist_ok=True)
@@ -95,7 +95,7 @@ def _carry_out(view: View, command: Command) -> None:
         for path in command.operands:
             os.makedirs(path, exist_ok=command.has("p", "--parents"))
     else:
-        command.run_real(command.words)  # The shell's own `cd` and `>` need a real folder.
+        command.run_real(command.args)  # The shell's own `cd` and `>` need a real folder.
 
 
 def main(config: str) -> None:

@@ -159,7 +159,7 @@ class View:
         size = 0 if flags & os.O_TRUNC else status.st_size
         only_appends = flags & os.O_APPEND and not flags & os.O_RDWR
         if size > COPY_LIMIT and not only_appends:
-            reason = "over 1 GiB, too large for a trial to copy; open it read-only, or pass --writable"
+            reason = "over 1 GiB, too large for a trial to copy; open it read-only, or name a data set with --writable"
             raise OSError(errno.EFBIG, reason, source)
         draft = f"{os.path.dirname(private)}/{HIDES}draft-{os.urandom(6).hex()}"
         with FileIO(draft, "w") as copy:
