@@ -47,6 +47,13 @@ class Report:
     remarks: list[str]
     took_turns: bool
 
+    @property
+    def rounds_wanted(self) -> int:
+        """To find the gain that turns promise, under the noise that was seen."""
+        if not (self.took_turns and self.noise):
+            return 0
+        return stats.rounds_needed(len(self.rows) - 1, stats.GAIN_IN_TURNS, self.noise)
+
 
 def _good(runs: list[Run]) -> dict[int, Run]:
     return {run.round: run for run in runs if run.result.status == OK}
@@ -122,13 +129,14 @@ def _noise(rows: list[Row], turns: bool) -> float | None:
     return spread and spread / math.sqrt(2)
 
 
-def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: float | None) -> list[str]:
+def _remarks(results: Results, rows: list[Row], baseline: Row | None, noise: float | None, turns: bool) -> list[str]:
     remarks = []
     if baseline is not None and baseline is not rows[0]:
         remarks.append(f"{rows[0].name} gave no measurement, so ratios are to {baseline.name}.")
-    if noise is not None and noise > stats.NOISY:
-        rounds = stats.rounds_needed(len(rows) - 1, spread=noise)
-        advice = f"; a 10% gain needs about --rounds {rounds}" if rounds > results.rounds else ""
+    gain = stats.GAIN_IN_TURNS if turns else stats.GAIN_APART
+    if noise is not None and noise > stats.NOISY * gain:
+        rounds = stats.rounds_needed(len(rows) - 1, gain, noise)
+        advice = f"; a {gain:.0%} gain needs about --rounds {rounds}" if rounds > results.rounds else ""
         advice = advice if rounds <= MOST_ROUNDS else "; only very large differences can show"
         remarks.append(f"The machine is noisy: runs of one variant differ by ±{noise:.0%}{advice}.")
     if results.method.measure in ("wall", "metric") and len({launch.ranks for launch in results.launches}) > 1:
@@ -150,5 +158,5 @@ def analyse(results: Results, margin: float = stats.DEFAULT_MARGIN) -> Report:
     units = Counter(result.unit for result in good)
     unit = units.most_common(1)[0][0] if units else ""
     winner, conclusion = _conclusion(results, rows, baseline)
-    remarks = _remarks(results, rows, baseline, noise)
+    remarks = _remarks(results, rows, baseline, noise, turns)
     return Report(results, rows, unit, baseline, winner, noise, conclusion, remarks, turns)

@@ -11,6 +11,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from cpulaunch.compare.analysis import analyse
 from cpulaunch.compare.results import Launch, Results, Run, save_results
 from cpulaunch.compare.variants import Variant
 from cpulaunch.console import say
@@ -22,6 +23,7 @@ from cpulaunch.trials.progress import ending_like_ctrl_c, progress
 from cpulaunch.trials.statistics import default_rounds
 
 FAILURES_ALLOWED = 2
+EXTENDED_SECONDS = 115  # A noisy comparison gets more rounds for as long as it stays within two minutes.
 
 Measure = Callable[[list[str]], Iterable[tuple[str, Observation]]]  # Runs the named variants once each.
 
@@ -106,6 +108,13 @@ def run_rounds(results: Results, measure: Measure, after_run: Callable[[Run, int
     results.finished = True
 
 
+def add_round_if_noisy(results: Results, round_seconds: float) -> int:
+    """Returns how many runs that adds. Only the noise decides: stopping at a verdict would favour false ones."""
+    if (results.rounds + 1) * round_seconds < EXTENDED_SECONDS and analyse(results).rounds_wanted > results.rounds:
+        results.rounds, results.finished = results.rounds + 1, False
+    return len(pending_runs(results))
+
+
 def run_comparison(
     experiment: Experiment,
     variants: Sequence[Variant],
@@ -135,7 +144,7 @@ def run_comparison(
         nonlocal pace
         for number, found in enumerate(experiment.measure({name: settings[name] for name in names}, timeout)):
             if not (rounds or earlier):  # Separate runs need more.
-                results.rounds = usual_rounds(results.launches, experiment)
+                results.rounds = max(results.rounds, usual_rounds(results.launches, experiment))
             done = len(results.runs) - earlier + (len(names) - number if found[1].took_turns else 1)
             results.method, pace = runner.method, (time.monotonic() - began) / done
             yield found
@@ -143,6 +152,8 @@ def run_comparison(
     with ending_like_ctrl_c() as signals, progress(quiet) as advance:
 
         def after_run(run: Run, left: int) -> None:
+            if not (left or rounds or earlier):
+                left = add_round_if_noisy(results, (time.monotonic() - began) / results.rounds)
             save_results(path, results)
             text = f"round {run.round + 1}/{results.rounds}, {run.variant}: {run.result.summary}"
             advance(text, len(results.runs) / (len(results.runs) + left), left * pace)

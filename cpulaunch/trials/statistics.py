@@ -11,7 +11,7 @@ from dataclasses import dataclass
 ERROR_RATE = 0.05
 DEFAULT_MARGIN = 0.03
 SMALLEST_GAIN = 0.005  # An interval must clear 1 by this much, which keeps false calls under the error rate.
-NOISY = 0.08
+NOISY = 0.8  # Noise beyond this share of the gain that is looked for gets a remark.
 # The gain that the default number of rounds finds, and the spread between fresh processes that it allows for.
 GAIN_IN_TURNS, NOISE_IN_TURNS = 0.05, 0.02
 GAIN_APART, NOISE_APART = 0.10, 0.05

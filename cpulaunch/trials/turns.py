@@ -15,12 +15,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import psutil
-
 from cpulaunch.console import say
 from cpulaunch.formatting import size
 from cpulaunch.model import MemoryLimit
-from cpulaunch.probe.root import Root
+from cpulaunch.probe.memory import free_memory
 from cpulaunch.trials.measurement import HUNG, OK, REFUSED, Method, Observation
 from cpulaunch.trials.processes import CAN_PAUSE
 from cpulaunch.trials.protection import OVERLAY_LIMIT, Protection, choose_protection
@@ -34,8 +32,7 @@ _EXIT_POLL_SECONDS = 0.004  # Where the moment of the exit is the measurement.
 _WAITING_SHARE, _WAITING_SAMPLES = 0.15, 4
 _BLOCKED_SECONDS = 5.0
 _BLOCKED = "it waits for ever while another copy is alive"
-# The hook's allocator changes its ways beyond these shares of the machine and of a cgroup's limit.
-_MACHINE_RESERVE, _CGROUP_SHARE = 0.25, 0.6
+_MEMORY_RESERVE = 0.35  # With less than about this share free, the hook's allocator changes its ways.
 
 _WAITS = "the steps sleep or wait on storage, which would go on while they are stopped"
 _ENDS_EARLY = "the script ends before it has had its turns; give it more steps or time"
@@ -44,17 +41,6 @@ _WHOLE_RUNS = {"wall": "wall time needs whole runs", "metric": "the script's own
 
 class _Misleading(Exception):
     """Why turns would not give true ratios."""
-
-
-def free_memory(limits: Sequence[MemoryLimit]) -> float:
-    """The bytes that trials may take together."""
-    machine = psutil.virtual_memory()
-    rooms = [machine.available - _MACHINE_RESERVE * machine.total]
-    for limit, path in limits:
-        fields = (Root().text(path) or "").split()
-        held = (int(count) for name, count in zip(fields[::2], fields[1::2]) if name in ("anon", "total_rss"))
-        rooms.append(_CGROUP_SHARE * limit - sum(held))
-    return min(rooms)
 
 
 @dataclass
@@ -75,10 +61,14 @@ class Runner:
             self.separate = self.separate or "turns need Linux"
         self.separate = self.separate or _WHOLE_RUNS.get(self.method.measure)
 
+    def spare_memory(self) -> float:
+        """On a node that others have filled beyond the reserve, it is half of what they left."""
+        return max(free_memory(self.memory_limits, _MEMORY_RESERVE), free_memory(self.memory_limits, 0) / 2)
+
     @property
     def capacity(self) -> int:
         """How many commands can take turns."""
-        return 1 if self.separate else int(free_memory(self.memory_limits) / max(1, 1.1 * self.footprint))
+        return 1 if self.separate else int(self.spare_memory() / max(1, 1.1 * self.footprint))
 
     def fall_back(self, reason: str) -> None:
         self.separate = reason
@@ -138,7 +128,7 @@ class _Race:
         self.trials: dict[str, Trial] = {}
         self.cleanup = contextlib.ExitStack()
         self.misleading: str | None = None  # As found by the first trial, which then ran on alone.
-        self._room = free_memory(runner.memory_limits)
+        self._room = runner.spare_memory()
         self._overlapped: set[Trial] = set()
         self._samples: Counter[tuple[Trial, bool]] = Counter()  # By whether it was waiting.
         self._idle: dict[Trial, float] = {}

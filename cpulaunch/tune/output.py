@@ -81,6 +81,8 @@ def _confirmation(search: Search, spelled: Spelling) -> list[str]:
     ours, theirs = (max(pair[side].peak_bytes or 0 for pair in search.pairs) for side in (0, 1))
     if ours and theirs:
         lines.append(f"Peak memory: {size(ours)}, against {size(theirs)}.")
+    if search.best.get("allocator") == "tcmalloc":
+        lines.append("tcmalloc makes all of a zeroed array resident at once; mind large ones that are made later.")
     moved, own = loss_movement(search)
     if moved is None:
         return [*lines, "The loss was not observed."]
@@ -105,7 +107,7 @@ def print_findings(search: Search, spelled: Spelling, console: Console) -> None:
         f"{name_of(spelled(values))} failed:\n{textwrap.indent(text, '    ')}" for text, values in failures.items()
     ]
     if untried := [row.setting for row in rows if row.outcome == NOT_TRIED]:
-        lines.append(f"Not tried: {' '.join(untried)}")
+        lines.append(f"Not tried within the budget: {' '.join(untried)}")
     for line in lines + _confirmation(search, spelled):
         console.print(line, soft_wrap=True)
 

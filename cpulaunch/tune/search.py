@@ -26,6 +26,7 @@ CONFIRMING_SHARE = 0.5
 # Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 early checks of 0.1% of all cases.
 FINAL_ERROR_RATE, EARLY_ERROR_RATE = 0.05, 0.002
 PRECISE_ENOUGH = 1.03
+MOST_GROWTH = 1.5
 PATIENCE = 4.0  # A trial that takes this many times its expected time is hung, or a sure loser.
 
 
@@ -33,6 +34,12 @@ class Tried(NamedTuple):
     phase: str  # search or confirm
     values: Values
     result: Observation
+
+
+def _memory_fault(candidate: Candidate, result: Observation, reference: Observation) -> str | None:
+    """An allocator that takes far more in the first seconds may well run out of memory later."""
+    growth = (result.peak_bytes or 0) / (reference.peak_bytes or math.inf)
+    return f"needs {growth:.1f}x the memory" if candidate.setting == "allocator" and growth > MOST_GROWTH else None
 
 
 @dataclass
@@ -179,7 +186,7 @@ class Search:
             leads = {}
             for candidate, result in zip(challengers, results):
                 sign = -1 if candidate.is_in(self.best) else 1
-                if fault := self._fault(result):
+                if fault := self._fault(result) or _memory_fault(candidate, result, reference):
                     self.failed.update({candidate: fault} if sign > 0 else {})
                     continue
                 if candidate.cost > 1 and sign > 0:
@@ -196,7 +203,7 @@ class Search:
             margin = leads[candidate] - SMALLEST_EFFECT * candidate.cost  # A slow start must gain more.
             if candidate.group in changed:
                 continue
-            if margin > 1.5 * self.noise / math.sqrt(tries) and self._seconds(values, {}) * 2 <= self.left:
+            if margin > self.noise / math.sqrt(tries) and self._seconds(values, {}) * 2 <= self.left:
                 self.best, self.pairs, self._gain = values, [], self._gain + leads[candidate]
                 changed.add(candidate.group)
             elif margin > 0 and tries < MOST_TRIES:
@@ -215,7 +222,10 @@ class Search:
 
     def _confirm(self) -> None:
         """The search's own trials would flatter the settings that it picked, so only fresh ones count."""
-        while len(self.pairs) < MOST_PAIRS and self.left >= 0.8 * self._seconds(self.best, {}):
+        while len(self.pairs) < MOST_PAIRS:
+            # The first race loads cold files, one launch at a time, so a pair that is badly needed may well fit.
+            if self.left < (0.4 if len(self.pairs) < FEWEST_PAIRS else 0.8) * self._seconds(self.best, {}):
+                break
             order = -1 if len(self.pairs) % 2 else 1  # Each goes first equally often, which cancels a steady drift.
             launches = [{}, self.best][::order]
             default, ours = self._race("confirm", launches, self._timeout(launches))[::order]

@@ -11,13 +11,13 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import CPULAUNCH, WORKLOADS, Options, run_once
+from benchmarks.harness import CPULAUNCH, FOREVER, WORKLOADS, Options, run_once, workload
 from benchmarks.simulation import detection_rate, false_call_rate
 from cpulaunch.trials.measurement import Method
 from cpulaunch.trials.statistics import FASTER, SLOWER, default_rounds, noise, paired_ratio
 from cpulaunch.trials.turns import race
 
-SLOWED = (str(WORKLOADS / "slowed.py"), str(WORKLOADS / "published.py"), "tabular", "--seconds", "86400")
+SLOWED = (str(WORKLOADS / "slowed.py"), *workload("tabular"), *FOREVER)
 SLOWDOWN = 5
 COPIES = 4
 DRAWS = 2000

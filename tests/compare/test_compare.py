@@ -201,6 +201,13 @@ def test_in_turns_the_drift_of_the_machine_is_not_noise():
     assert (report.remarks, report.noise < 0.01, report.winner.name) == ([], True, "quick")
 
 
+@pytest.mark.parametrize(("spread", "round_seconds", "added"), [(0.001, 5, 0), (0.1, 5, 2), (0.1, 30, 0)])
+def test_noisy_turns_get_more_rounds_within_two_minutes(spread, round_seconds, added):
+    results = made_up({"plain": [1, 1, 1, 1], "other": [1 + spread, 1 - spread] * 2})
+    results.runs = [replace(run, result=replace(run.result, traits={"turns": True})) for run in results.runs]
+    assert (rounds.add_round_if_noisy(results, round_seconds), results.finished) == (added, not added)
+
+
 def test_each_round_has_every_variant_in_another_order():
     order = pending_runs(made_up({name: [] for name in "abcdef"}))
     rounds = ["".join(name for number, name in order if number == wanted) for wanted in range(4)]

@@ -47,8 +47,9 @@ def tuned(effects, budget=300, noise=0.02, seed=0, clash=()):
             return Observation("hung" if needed > timeout else "crashed", detail="boom")
         speed = math.prod(effect for effect in met if effect != "nan") * math.exp(chance.gauss(0, noise))
         speed *= 0.7 if clash and set(clash) <= set(values) else 1
+        peak = 2 << 30 if values.get("allocator") == "tcmalloc" else 1 << 30
         loss = None if "nan" in met else 2.02 if values else 2.0
-        return Observation("ok", speed, "samples/s", needed, losses=(loss,), traits={"turns": noise <= 0.02})
+        return Observation("ok", speed, "samples/s", needed, peak, losses=(loss,), traits={"turns": noise <= 0.02})
 
     def race(launches, timeout):
         return [measure(values, min(timeout, max(0, 1.1 * budget - now[0]))) for values in launches]
@@ -80,6 +81,12 @@ def test_changes_that_lose_together_never_replace_fast():
     tuning = tuned(effects, budget=130, noise=0.002, clash=("threads", "omp"))
     assert any({"threads", "omp"} <= set(tried.values) for tried in tuning.history if tried.phase == "confirm")
     assert tuning.winner == START
+
+
+def test_an_allocator_that_needs_far_more_memory_is_not_kept():
+    tuning = tuned({("allocator", "tcmalloc"): 1.5, ("fused_optimizer", True): 1.5}, budget=600)
+    assert tuning.confirmed and tuning.winner.get("allocator") != "tcmalloc"
+    assert "needs 2.0x the memory" in [row.outcome for row in findings(tuning)]
 
 
 def test_the_default_stays_when_nothing_helps():
