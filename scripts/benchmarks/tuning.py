@@ -1,4 +1,4 @@
-"""Runs `tune` on each workload, and checks what it saved in a new race against the default and --fast."""
+"""Runs `tune` on each workload, and checks its result in a new race against the default and --fast."""
 
 import json
 import subprocess
@@ -11,12 +11,10 @@ DEFAULT_MODELS = PUBLISHED
 
 def run(options: Options) -> None:
     print(f"\n`tune --budget {options.budget}`, at fp32 and one rank; then {options.rounds} rounds of a rerun\n")
-    print(f"| workload | trials | saved | confirmed gain | gain in the rerun | ÷ `--fast` |\n|{'---|' * 6}")
+    print(f"| workload | trials | result | confirmed gain | gain in the rerun | ÷ `--fast` |\n|{'---|' * 6}")
     for model in options.models:
-        profile, raw = options.folder / f"{model}.toml", options.folder / f"tune-{model}.json"
-        profile.write_text("version = 1\n")  # Stays empty, and so means the default, where no gain is real.
-        profile.chmod(0o644)
-        flags = ["--budget", options.budget, "--profile", str(profile), "--json", str(raw)]
+        raw = options.folder / f"tune-{model}.json"
+        flags = ["--budget", options.budget, "--no-save", "--json", str(raw)]
         command = [sys.executable, "-m", "cpulaunch", "tune", *flags, *workload(model), *FOREVER]
         subprocess.run(command, check=True, cwd=options.folder, stdout=sys.stderr)
         found = json.loads(raw.read_text())
@@ -24,6 +22,6 @@ def run(options: Options) -> None:
         variants = {name: Variant([*CPULAUNCH, *flags]) for name, flags in launches.items()}
         runs = interleave(f"tuned-{model}", variants, options._replace(models=(model,)))[model]
         gain = "{speed:.2f} ({pairs} pairs)".format(**found["gain"]) if found["confirmed"] else "none"
-        cells = [model, len(found["trials"]), " ".join(found["flags"]) or "nothing", gain]
+        cells = [model, len(found["trials"]), " ".join(found["flags"]) or "the default", gain]
         cells += [f"{ratio(runs, 'tuned', baseline):.2f}" for baseline in ("default", "fast")]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
