@@ -131,7 +131,7 @@ class _Race:
         self._room = runner.spare_memory()
         self._overlapped: set[Trial] = set()
         self._samples: Counter[tuple[Trial, bool]] = Counter()  # By whether it was waiting.
-        self._idle: dict[Trial, float] = {}
+        self._idle: dict[tuple[Trial, int], float] = {}  # Seconds, by the step that it is in.
         self._patience = _BLOCKED_SECONDS
 
     def result_of(self, trial: Trial) -> Observation:
@@ -209,9 +209,10 @@ class _Race:
         waiting = trial.processes.are_waiting()
         if trial.logs and trial.logs[0].facts["certain"]:
             self._samples[trial, waiting] += 1
+        step = trial, sum(len(log.marks) for log in trial.logs)
         # A process that polls for a lock is at work now and then.
-        self._idle[trial] = max(0.0, self._idle.get(trial, 0.0) + seconds * (1 if waiting else -4))
-        if trial in self._overlapped and self._idle[trial] > self._patience and trial.result is None:
+        self._idle[step] = max(0.0, self._idle.get(step, 0.0) + seconds * (1 if waiting else -4))
+        if trial in self._overlapped and self._idle[step] > self._patience and trial.result is None:
             trial.give_up(_BLOCKED)
 
     def _waits(self, trial: Trial) -> bool:
@@ -254,7 +255,7 @@ class _Race:
                 trial.pause()
                 self._alive()
             self._check_memory(0)
-        if any(map(self._waits, self._overlapped)):
+        if any(self._waits(trial) for trial in self._overlapped if not trial.result or trial.result.status == OK):
             raise _Misleading(_WAITS)
         for trial in self._alive():
             trial.finish()
