@@ -28,12 +28,13 @@ _CORES = ("threads", "sockets", "split", "ddp", "loader_cores")
 # The layers that a part of --fast acts on, by their class names. Any other part is taken to act on every model.
 _LAYERS = {
     "channels_last": "Conv[23]d|ConvTranspose[23]d",
-    "fast_conv": "Conv",
+    "fast_winograd": "Conv2d",
+    "fast_depthwise": "Conv",
     "fast_dropout": "Dropout|Att(entio)?n|RNN|GRU|LSTM",
     "fast_attention": "Att(entio)?n",
     "fast_rnn": "RNN|GRU|LSTM",
     "fast_gelu": "GELU|Transformer",
-    "fast_embedding": "Embedding",
+    "fast_embeddings": "Embedding",
 }
 _COMPILER = "clang++" if sys.platform == "darwin" else "g++"  # torch.compile needs it.
 _COMPILE_COST = 6.0
@@ -89,7 +90,7 @@ def allowed_settings(only: str | None, skip: str, precision: bool, ranks: bool) 
 def _is_reached(part: str, traits: Mapping[str, Any]) -> bool:
     if part == "fused_optimizer":
         return traits["measure"] not in ("batches", "backward")
-    if part == "fast_loader":
+    if part == "fast_batches":
         return traits.get("loader", True) is not None
     layers = " ".join(traits.get("layers", ()))
     return not layers or bool(re.search(_LAYERS.get(part, ""), layers, re.IGNORECASE))

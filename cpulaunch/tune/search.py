@@ -21,6 +21,7 @@ from cpulaunch.tune.candidates import Candidate
 MOST_CHALLENGERS = 5
 MOST_TRIES = 3
 SMALLEST_EFFECT = 0.01
+NOISE_IN_TURNS = 0.03  # Between fresh processes. A search has too few repeats to measure it.
 FEWEST_PAIRS, MOST_PAIRS = 3, 12
 CONFIRMING_SHARE = 0.5
 # Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 early checks of 0.1% of all cases.
@@ -84,7 +85,7 @@ class Search:
     def noise(self) -> float:
         """The spread of one race's ratio."""
         if self.history[-1].result.took_turns:
-            return stats.NOISE_IN_TURNS * math.sqrt(2)
+            return NOISE_IN_TURNS * math.sqrt(2)
         repeats: dict[str, list[float]] = {}
         for _, values, result in self.history:
             repeats.setdefault(repr(values), []).extend([result.value] if result.value else [])
