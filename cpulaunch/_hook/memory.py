@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _TIGHT, _RELAXED = 0.6, 0.5  # shares of a cgroup's limit
+_TIGHT_WITHOUT_TIMER = 0.25  # nothing can trim jemalloc while one long call holds the GIL
 _MACHINE_RESERVE = 0.25
 _RELAX_AFTER_SECONDS = 30.0
 _LARGEST_KEPT = 1 / 8  # of the limit
@@ -42,28 +43,29 @@ class Allocator:
         """`knobs` are the settings that the user has left to us."""
         import ctypes
 
-        self._name, self._knobs = name, knobs
+        self.name, self._knobs = name, knobs
         self._library = ctypes.CDLL(None)
         self._trimmer = getattr(self._library, _TRIMMERS.get(name, "mallctl"), None)
         self._argument = ctypes.c_size_t(name == "mimalloc")  # its `force`; glibc's `pad`; jemalloc's length
         self.timer: Any = None
+        self._keeps_large = False
 
     def trim(self) -> None:
         """Hands all freed pages back to the kernel."""
         if self._trimmer is not None:
-            every_arena = (b"arena.4096.purge", None, None, None) if self._name == "jemalloc" else ()
+            every_arena = (b"arena.4096.purge", None, None, None) if self.name == "jemalloc" else ()
             self._trimmer(*every_arena, self._argument)
 
     def keep(self, largest: int) -> None:
         """Larger blocks get a mapping of their own, which grows without a copy and goes back when freed."""
         values = {"mmap_max": 0, "trim_threshold": _INT_MAX, "top_pad": 16 << 20}
         version = (
-            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self._name == "glibc" else []
+            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self.name == "glibc" else []
         )
         if [int(part) for part in version[:2]] >= [2, 35]:  # older ones refuse thresholds over 32 MiB
             values.update(mmap_max=_MAPPINGS, mmap_threshold=min(largest, _INT_MAX))
         self._set(values)
-        if self._name == "tcmalloc":
+        if self.name == "tcmalloc":
             self._stop_tcmalloc_releasing()
 
     def _stop_tcmalloc_releasing(self) -> None:
@@ -84,6 +86,16 @@ class Allocator:
 
     def stop_keeping(self) -> None:
         self._set(_RETURNING)
+        self.keep_large_blocks(False)
+
+    def keep_large_blocks(self, keep: bool) -> None:
+        """jemalloc purges a freed block of 8 MB or more at once, unless a stage of its decay is endless."""
+        import ctypes
+
+        if "muzzy_decay_ms" in self._knobs and self._trimmer is not None and keep != self._keeps_large:
+            self._keeps_large = keep
+            value, size = ctypes.byref(ctypes.c_ssize_t(-keep)), ctypes.c_size_t(ctypes.sizeof(ctypes.c_ssize_t))
+            self._trimmer(b"arena.0.muzzy_decay_ms", None, None, value, size)  # the main thread's arena
 
     def _set(self, values: dict[str, int]) -> None:
         for knob in values.keys() & self._knobs:
@@ -94,7 +106,7 @@ class Allocator:
         import ctypes
         import struct
 
-        if self._name == "jemalloc" or self._trimmer is None or not hasattr(self._library, "timer_create"):
+        if self.name == "jemalloc" or self._trimmer is None or not hasattr(self._library, "timer_create"):
             return
         if self.timer is None:
             timer, function = ctypes.c_void_p(), ctypes.cast(self._trimmer, ctypes.c_void_p).value
@@ -127,14 +139,14 @@ class _Guard:
         smallest = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for size, _ in self.limits)])
         self.allocator.keep(int(smallest * _LARGEST_KEPT))
 
-    def room(self) -> tuple[float, float]:
+    def room(self, share: float = _TIGHT) -> tuple[float, float]:
         """The bytes left until memory is tight, and the size of the limit that is nearest."""
         machine = _numbers("/proc/meminfo")
         total = 1024 * machine["MemTotal"]
         rooms = [(1024 * machine.get("MemAvailable", machine["MemFree"]) - _MACHINE_RESERVE * total, total)]
         for limit, path in self.limits:
             used = _numbers(path) if path else {"anon": _resident()}
-            rooms.append((_TIGHT * limit - sum(used.get(name, 0) for name in _HELD), limit))
+            rooms.append((share * limit - sum(used.get(name, 0) for name in _HELD), limit))
         return min(rooms)
 
     def check(self) -> float:
@@ -155,6 +167,8 @@ class _Guard:
             if room > (_TIGHT - _RELAXED) * limit and now - self.tight_at > _RELAX_AFTER_SECONDS:
                 self.keep()
                 self.tight_at = None
+        if self.allocator.name == "jemalloc":
+            self.allocator.keep_large_blocks(self.room(_TIGHT_WITHOUT_TIMER)[0] > 0)
         left = room + _MACHINE_RESERVE * limit
         seconds = min(max(left / _FILL_BYTES_PER_SECOND, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         # One long call that holds the GIL, like a large unpickling, would keep this thread from its turn.

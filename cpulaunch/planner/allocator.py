@@ -4,6 +4,9 @@ A training step frees and allocates the same tensors again. Left alone, an alloc
 the kernel, and the next step pays a page fault for every 4 KiB. Each preset keeps freed memory mapped, on
 huge pages where it can; the hook's memory guard gives it back when memory gets tight. glibc and
 tcmalloc keep nothing until that guard tells them to, so they are safe where the hook does not arrive.
+
+`auto` never means tcmalloc, though it fragments less: it writes to every page of a `calloc` and copies on
+`realloc`, so a large `numpy.zeros` that plain python never pays for could end the job.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from typing import NamedTuple
 
 from cpulaunch.libraries import missing_library
 from cpulaunch.model import Note, Situation
+from cpulaunch.planner.features import release
 from cpulaunch.planner.variables import preloaded_allocator, users_value
 from cpulaunch.settings import Settings
 
@@ -50,6 +54,11 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         text = "under `ulimit -v` the allocator is not tuned; with room to spare, add --allocator glibc"
         notes.append(Note("address-space", text, True))
         return Allocator("system", {}, None, "unchanged: the address space is limited")
+    if _torch_has_mimalloc(situation):
+        if wanted == "auto":
+            return Allocator("system", {}, None, "unchanged: this torch has mimalloc built in")
+        text = f"--allocator {wanted} does not reach tensors: on aarch64, this torch has mimalloc built in"
+        notes.append(Note("inert", text, True))
     if theirs and theirs != wanted:
         notes.append(Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True))
     if wanted != "jemalloc" and users_value(situation, "MALLOC_CONF"):
@@ -62,14 +71,22 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         return _glibc(situation, runtime.glibc, huge, notes)
     if wanted != theirs and wanted not in runtime.libraries:
         raise missing_library("--allocator", wanted, runtime)
+    knobs: tuple[str, ...]
     if wanted == "jemalloc":
         ours = ",".join(f"{key}:{value}" for key, value in {**_JEMALLOC, **(_JEMALLOC_HUGE if huge else {})}.items())
-        env = {"MALLOC_CONF": ",".join(filter(None, [ours, users_value(situation, "MALLOC_CONF")]))}  # the last wins
+        users = users_value(situation, "MALLOC_CONF") or ""
+        env = {"MALLOC_CONF": ",".join(filter(None, [ours, users]))}  # the last wins
+        knobs = () if "muzzy_decay_ms" in users else ("muzzy_decay_ms",)
     else:
         preset = _TCMALLOC if wanted == "tcmalloc" else {**_MIMALLOC, **(_MIMALLOC_HUGE if huge else {})}
         env = {name: value for name, value in preset.items() if name not in situation.environ}
-    knobs = ("decommit",) if "TCMALLOC_AGGRESSIVE_DECOMMIT" in env else ()
+        knobs = ("decommit",) if "TCMALLOC_AGGRESSIVE_DECOMMIT" in env else ()
     return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked", knobs)
+
+
+def _torch_has_mimalloc(situation: Situation) -> bool:
+    version = situation.runtime.torch_version
+    return "neon" in situation.machine.isa and version is not None and release(version) >= [2, 10]
 
 
 def _is_theirs(situation: Situation, knob: str) -> bool:

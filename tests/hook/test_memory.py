@@ -63,6 +63,11 @@ def test_a_large_buffer_grows_without_a_second_copy(limited, launch):
     assert launch("job.py", script=script, prefix=limited).status == 0
 
 
+def test_zeros_that_are_never_written_cost_nothing(limited, launch):
+    script = f"import numpy; replay = numpy.zeros({2 * LIMIT}, 'uint8'); replay[:1000] = 1"
+    assert launch("job.py", script=script, prefix=limited).status == 0
+
+
 def test_ulimits_count_too(launch):
     assert launch("plan", "--json", prefix=["prlimit", f"--as={1 << 36}"]).json()["allocator"] == "system"
     assert launch("topo", "--json", prefix=["prlimit", f"--rss={LIMIT}"]).json()["memory_limit"] == LIMIT
@@ -78,7 +83,7 @@ def test_without_the_hook_nothing_is_kept(limited, launch, allocator):
     launch("--allocator", allocator, sys.executable, "-E", "job.py", script=FRAGMENTING, prefix=limited).succeeds()
 
 
-@pytest.mark.parametrize("allocator", ["glibc", "tcmalloc"])
+@pytest.mark.parametrize("allocator", ["glibc", "tcmalloc", "jemalloc"])
 def test_freed_blocks_are_used_again_without_page_faults(launch, allocator):
     script = """
         import numpy, resource

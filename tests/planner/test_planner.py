@@ -202,6 +202,18 @@ def test_the_users_allocator_stays_unless_a_flag_replaces_it():
     assert plan(where, allocator="jemalloc").ranks[0].env["LD_PRELOAD"] == "libx.so:/l/libjemalloc.so.2"
 
 
+@pytest.mark.parametrize(
+    ("isa", "torch", "tuned"),
+    [("neon", "2.10.0+cpu", False), ("neon", "3.0.0", False), ("neon", "2.9.1", True), ("avx2", "2.10.0", True)],
+)
+def test_a_torch_with_its_own_allocator_is_not_said_to_be_tuned(isa, torch, tuned):
+    where = situation(machine()._replace(isa=frozenset({isa})), runtime=INSTALLED._replace(torch_version=torch))
+    made = plan(where)
+    assert made.allocator == ("glibc" if tuned else "system")
+    assert ("GLIBC_TUNABLES" in made.ranks[0].env) == ("memory" in made.ranks[0].hooks) == tuned
+    assert ("does not reach tensors" in notes(plan(where, allocator="jemalloc"))) != tuned
+
+
 def test_glibc_is_tuned_as_its_version_allows():
     def env(glibc, **environ):
         return plan(situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))).ranks[0].env
