@@ -134,12 +134,14 @@ def draw(step: Step, args: Any, kwargs: dict[str, Any], part: Part, cut: Cut | N
     return args[0].copy_(own) if name_of(step.function)[1] else own.clone()
 
 
-def draw_mask(mask: Any, p: float, part: Part, cut: Cut | None, fill: Callable[[Any, float], Any]) -> Any:
+def draw_mask(step: Step, mask: Any, p: float, part: Part, cut: Cut | None, fill: Callable[[Any, float], Any]) -> Any:
     """The same for a dropout mask, which torch draws inside an operator, in the order of its memory."""
 
     def for_all() -> Any:
         shape = [n // part.size * part.batch if cut and dim == cut.dim else n for dim, n in enumerate(mask.shape)]
-        order = sorted(range(mask.dim()), key=lambda dim: -mask.stride(dim))
+        # A mask shaped after an operand has the whole call's layout, which a shard's need not show.
+        strides = step.strides if step.name in ("dropout", "bernoulli") else mask.stride()
+        order = sorted(range(mask.dim()), key=lambda dim: -strides[dim])
         return fill(torch.empty_permuted(shape, order, dtype=mask.dtype), p)
 
     return mask.copy_(part.of(this.group.once(p, for_all), cut))

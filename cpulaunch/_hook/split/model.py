@@ -143,6 +143,8 @@ class Model:
             return result
         # An error that is the script's own now comes as under plain python, and counts as no failure.
         self._timing.drop_round()
+        if state.changes(undo=False):  # a signal's handler has written, and the record is not to blame
+            return call(*arguments)
         result = self._record(signature, state, call, arguments)
         signature.failures += 1
         if signature.failures > 1 and not signature.refused:  # one may be a rare branch

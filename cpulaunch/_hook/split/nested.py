@@ -34,7 +34,7 @@ def explain(error: BaseException, otherwise: str) -> str:
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """An operator's arguments with each tensor changed. Tuples of any class become plain ones."""
+    """An operator's arguments with each tensor changed. Tuples of any class turn into plain ones."""
     if type(value) in _EXACT_SCALARS:  # quicker than the test below, and this runs for every operator
         return value
     if isinstance(value, torch.Tensor):

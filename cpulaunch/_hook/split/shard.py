@@ -30,7 +30,7 @@ def share_dropout_masks() -> None:
         fill = partial(operator.redispatch, torch_internals.after_backend_select(keys), **options)
         shard = running.mode
         if isinstance(shard, Shard):
-            return collectives.draw_mask(mask, p, shard.part, shard.mask_cut(), fill)
+            return collectives.draw_mask(shard.step, mask, p, shard.part, shard.mask_cut(), fill)
         return fill(mask, p)
 
     override_operator("split", "aten::bernoulli_.float", "BackendSelect", bernoulli, with_keyset=True)
@@ -51,7 +51,7 @@ class Shard(Mode):
         self.writes: list[Callable[[], object]] = []
         self._numbers, self._group, self._index = Numbers(), this.group, this.index
         self._steps = iter(proof.trace.steps)
-        self._step: Step
+        self.step: Step
         self._shares = torch.tensor([part.size / part.batch for part in parts], dtype=torch.float64)
 
     def arguments(self, tensors: list[Any]) -> list[Any]:
@@ -93,7 +93,7 @@ class Shard(Mode):
         step = next(self._steps, None)
         if step is None or function != step.function:
             raise Refusal("which operators it runs depends on the batch's size or data")
-        self._step = step
+        self.step = step
         check_autograd()
         refs, operands = iter(step.operands), []
 
@@ -118,7 +118,7 @@ class Shard(Mode):
         return result
 
     def _differs(self) -> Refusal:
-        return Refusal(f"what it gives to {self._step.name} depends on the batch's size or data")
+        return Refusal(f"what it gives to {self.step.name} depends on the batch's size or data")
 
     def _leaf(self, ref: Ref, tensor: Any) -> Any:
         if ref.requires_grad:
@@ -142,7 +142,7 @@ class Shard(Mode):
 
     def _with_other_sizes(self, pattern: Any, args: Any) -> Any:
         """Sizes may differ from the whole call's, since the result's shape is checked."""
-        step = self._step
+        step = self.step
         if step.name in SIZED and _without_sizes(step.name, *pattern) == _without_sizes(
             step.name, step.args, step.kwargs
         ):
@@ -159,8 +159,9 @@ class Shard(Mode):
         raise self._differs()
 
     def _own_rows(self, rows: Any) -> Any:
-        rows = rows - self.part.start
-        if rows.min() < 0 or rows.max() >= self.part.size:
+        per_sample = max(rows.shape) // self.part.size
+        rows = rows - self.part.start * per_sample
+        if rows.min() < 0 or rows.max() >= self.part.size * per_sample:
             raise Refusal("indexing works across the samples of a batch")
         return rows
 
@@ -215,7 +216,7 @@ class Shard(Mode):
             for dim, size in enumerate(ref.shape):
                 if size % self.part.batch == 0 and tensor.shape == self.part.shape(ref.shape, Cut(dim)):
                     proof = self.proof.extended(ref, Cut(dim))
-                    fresh = all(ref.number != operand.number for operand in self._step.operands)
+                    fresh = all(ref.number != operand.number for operand in self.step.operands)
                     if fresh and min(proof.cuts.keys() - self.proof.cuts.keys()) == ref.number:
                         self.proof = proof
                         return
@@ -228,7 +229,7 @@ class Shard(Mode):
 
     def mask_cut(self) -> Cut | None:
         """Where the batch lies in a dropout mask of the operator that is running."""
-        step = self._step
+        step = self.step
         cut = self.proof.cuts.get(step.results[0].number)
         if cut and (step.name in RECURRENT or step.name == "multi_head_attention_forward"):
             return cut._replace(dim=int(step.name in RECURRENT))

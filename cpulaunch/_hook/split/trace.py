@@ -107,10 +107,9 @@ def check_layer(call: Callable[..., Any], module: Any, args: Any, kwargs: dict[s
         ):
             raise Refusal("nn.TransformerEncoder evaluates padded batches as nested tensors")
 
-    mode = running.mode
-    assert mode
-    mode.attempt(check)
-    if not mode.refusal or torch_internals.resolve(torch_internals.TOP_FUNCTION_MODE)() is not mode:
+    if mode := running.mode:
+        mode.attempt(check)
+    if not (mode and mode.refusal) or torch_internals.resolve(torch_internals.TOP_FUNCTION_MODE)() is not mode:
         return call(module, *args, **kwargs)
     with torch_internals.resolve(torch_internals.WITHOUT_TOP_FUNCTION_MODE)():
         return call(module, *args, **kwargs)

@@ -34,7 +34,9 @@ class Split:
     def agrees(self, function):
         torch.manual_seed(0)
         expected = function(), torch.rand(1)
-        torch.testing.assert_close(self.run(lambda: (function(), torch.rand(1))), expected, rtol=1e-7, atol=1e-9)
+        torch.testing.assert_close(
+            self.run(lambda: (function(), torch.rand(1))), expected, rtol=1e-7, atol=1e-9, equal_nan=True
+        )
 
     def splits(self, function, at_least=2):
         self.agrees(function)

@@ -263,3 +263,12 @@ def test_default_device_and_a_loop_variable_named_like_an_attribute(split):
         return train(model, loss_of)
 
     split.splits(run, at_least=3)
+
+
+def test_dropout_follows_the_whole_calls_layout(split):
+    """In a shard of one sample, reshape gives a view where the whole batch gets a copy."""
+
+    def forward(net, x):
+        return F.dropout(net.layer(x).transpose(1, 2).reshape(-1, 4)), F.dropout(net.layer(x).permute(2, 0, 1))
+
+    split.splits(training(lambda: Net(forward), (3, 4, 6)), at_least=3)
