@@ -25,6 +25,7 @@ SUITES = (
     "ddp",
     "allreduce",
     "nodes",
+    "sweep",
     "tuning",
     "verdicts",
     "watching",

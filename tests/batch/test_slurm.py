@@ -1,5 +1,7 @@
 """On a real Slurm with two nodes."""
 
+import json
+import re
 import shlex
 import sys
 from importlib.util import find_spec
@@ -123,3 +125,56 @@ def test_a_handler_that_requeues_by_itself_is_not_doubled(login):
     login.run("scancel", "--batch", "--signal", "USR1", job)
     assert "Restarts=1" in final_record(login, job)
     assert login.log.count("up rank") == 2
+
+
+# A run goes on until runs have begun in two places.
+SHARED_RUNS = """
+    echo "$1 $(hostname)-${SLURM_ARRAY_TASK_ID:-}" >>started
+    until [ "$(cut -d' ' -f2 started | sort -u | wc -l)" -ge 2 ]; do sleep 0.1; done
+    [ "$1" != 3 ]
+"""
+TEN_RUNS = ["sweep", "--memory-per-run", "10m", "--param", "x=0,1,2,3,4,5,6,7,8,9"]
+
+
+@pytest.mark.parametrize("spread", [["--array", "3"], ["--nodes", "2"]])
+def test_the_tasks_of_an_array_or_the_nodes_of_a_job_do_each_run_once(login, spread):
+    write(login.folder / "run.sh", SHARED_RUNS)
+    login.batch(*spread, *TEN_RUNS, "run.sh", "{x}")
+    wait_for(lambda: not login.run("squeue", "--noheader"), pause=0.5)
+    started = [line.split() for line in (login.folder / "started").read_text().splitlines()]
+    assert sorted(run for run, _ in started) == list("0123456789")
+    runs = json.loads((login.folder / "sweeps/run/results.json").read_text())["runs"]
+    assert [run["status"] for run in runs] == ["ok"] * 3 + ["failed"] + ["ok"] * 6
+    assert {run["host"] for run in runs} == {"n1", "n2"}
+    assert login.log.count("run 4 (x=3) exited with status 1") == 1
+
+
+def test_a_sweep_on_two_nodes_is_requeued_and_goes_on_with_the_unfinished_runs(login):
+    source = """
+        import os, sys, time, cpulaunch
+        x, restart = sys.argv[1], os.environ["CPULAUNCH_RESTART_COUNT"]
+        with open("log", "a") as log:
+            print(f"up {x} in job {restart}", file=log)
+        while x != "0" and restart == "0" and not cpulaunch.should_stop():
+            time.sleep(0.05)
+        if x == "1":
+            cpulaunch.done()
+    """
+    write(login.folder / "run.py", source)
+    job = login.batch("--nodes=2", "--walltime=1h", "--requeue=3", *TEN_RUNS, "--cores-per-run=1", "run.py", "{x}")
+    login.wait_for_log("in job 0", 5)
+    login.run("scancel", "--batch", "--signal", "USR1", job)
+    record = final_record(login, job)
+    assert "Restarts=1" in record and "JobState=COMPLETED" in record
+    assert sorted(re.findall(r"up (\d) in job 1", login.log)) == list("23456789"), login.log
+
+
+def test_a_heterogeneous_job_uses_each_component_with_its_own_cpus(login):
+    write(login.folder / "show.sh", 'echo "on $(hostname) $OMP_NUM_THREADS"; ' + SHARED_RUNS.replace("!= 3", "!= 9"))
+    line = shlex.join([*CPULAUNCH, "sweep", "--memory-per-run=10m", "--param=x=1,2", "show.sh", "{x}"])
+    components = ["-w", "n1", "-c", "1", ":", "-w", "n2", "-c", "2"]
+    write(login.folder / "job.sh", f"#!/bin/bash\nexec {line} >log 2>&1\n")
+    login.run("sbatch", *components, "job.sh")
+    login.wait_for_log("2 ok; results")
+    logs = sorted(path.read_text() for path in login.folder.glob("sweeps/show/logs/*.log"))
+    assert logs == ["on n1 1\n", "on n2 2\n"]
