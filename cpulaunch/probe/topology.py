@@ -132,7 +132,7 @@ def efficiency_cpus(root: Root, cores: list[tuple[int, ...]]) -> frozenset[int]:
         return atoms | (root.ids("/sys/devices/cpu_lowpower/cpus") or frozenset())
     info = root.fields("/proc/cpuinfo", limit=4096)
     # Server parts have one kind of core, but rank them widely (AMD's preferred cores, Intel's SST).
-    if any(family in info.get("model name", "") for family in ("Xeon", "EPYC", "Threadripper")):
+    if any(line in info.get("model name", "") for line in ("Xeon", "EPYC", "Threadripper")):
         return frozenset()
     for name in _SPEED_FILES:
         if name.startswith("acpi") and info.get("vendor_id") == "AuthenticAMD":

@@ -7,7 +7,6 @@ import enum
 import os
 import re
 import shlex
-import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -176,10 +175,6 @@ def beside_qsub(program: str, environ: Mapping[str, str]) -> bool:
 def for_shell(command: Sequence[str]) -> str:
     """With exec, so that no shell is left to die of a signal meant for the ranks."""
     return "exec " + shlex.join(command)
-
-
-def signal_numbers(*names: str) -> set[int]:
-    return {int(getattr(signal, name)) for name in names}
 
 
 def given(template: str, value: object) -> str | None:

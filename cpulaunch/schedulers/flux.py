@@ -20,11 +20,7 @@ from cpulaunch.schedulers.base import (
     checked_name,
     given,
 )
-from cpulaunch.schedulers.hosts import (
-    count_in,
-    expand,
-    whole_number,
-)
+from cpulaunch.schedulers.hosts import count_in, expand, whole_number
 from cpulaunch.schedulers.launchers import with_variables
 from cpulaunch.schedulers.request import Request
 

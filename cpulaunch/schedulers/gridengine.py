@@ -26,14 +26,7 @@ from cpulaunch.schedulers.base import (
     for_shell,
     given,
 )
-from cpulaunch.schedulers.hosts import (
-    checked_host,
-    count_in,
-    cpus_here,
-    merge_slots,
-    read_node_file,
-    whole_number,
-)
+from cpulaunch.schedulers.hosts import checked_host, count_in, cpus_here, merge_slots, read_node_file, whole_number
 from cpulaunch.schedulers.request import Request
 
 

@@ -19,13 +19,7 @@ from cpulaunch.schedulers.base import (
     clock_seconds,
     given,
 )
-from cpulaunch.schedulers.hosts import (
-    checked_host,
-    count_in,
-    cpus_here,
-    merge_slots,
-    whole_number,
-)
+from cpulaunch.schedulers.hosts import checked_host, count_in, cpus_here, merge_slots, whole_number
 from cpulaunch.schedulers.request import Request
 
 

@@ -28,14 +28,7 @@ from cpulaunch.schedulers.base import (
     clock_seconds,
     given,
 )
-from cpulaunch.schedulers.hosts import (
-    checked_host,
-    count_in,
-    cpus_here,
-    merge_slots,
-    own_name,
-    read_node_file,
-)
+from cpulaunch.schedulers.hosts import checked_host, count_in, cpus_here, merge_slots, own_name, read_node_file
 from cpulaunch.schedulers.request import Request
 
 CPUSET_PATH = "/proc/self/cpuset"

@@ -9,24 +9,8 @@ from cpulaunch.errors import UserError, shown
 from cpulaunch.formatting import clock
 from cpulaunch.model import BatchJob, Host, Note, OuterRank
 from cpulaunch.process import commands
-from cpulaunch.schedulers.base import (
-    VARIABLE,
-    AgentCommand,
-    Handover,
-    Scheduler,
-    Start,
-    Stop,
-    clock_seconds,
-    given,
-)
-from cpulaunch.schedulers.hosts import (
-    MAX_HOSTS,
-    count_in,
-    expand,
-    own_position,
-    too_many_hosts,
-    whole_number,
-)
+from cpulaunch.schedulers.base import VARIABLE, AgentCommand, Handover, Scheduler, Start, Stop, clock_seconds, given
+from cpulaunch.schedulers.hosts import MAX_HOSTS, count_in, expand, own_position, too_many_hosts, whole_number
 from cpulaunch.schedulers.launchers import FIRST_PORT, PORT_COUNT, with_variables
 from cpulaunch.schedulers.request import Request
 

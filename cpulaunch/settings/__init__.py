@@ -151,7 +151,7 @@ class Nodes:
 
     @property
     def spans_nodes(self) -> bool:
-        """Whether these settings ask for the cluster stage."""
+        """Whether these settings ask for several nodes."""
         return bool(self.hostfile or self.node_rank or (self.nnodes and self.nnodes[1] > 1))
 
 

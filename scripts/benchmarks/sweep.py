@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.harness import Options, workload
 
 DEFAULT_MODELS = ("tabular",)
-RUNS, STEPS = 8, 50
+RUNS, STEPS = 8, 100
 SWEEP = (sys.executable, "-m", "cpulaunch", "sweep", "--quiet")
 
 
@@ -56,7 +56,9 @@ def _dispatch(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "runs.csv").write_text("\n".join(["n", *map(str, range(count))]))
         cpu = str(min(os.sched_getaffinity(0)))
-        seconds = _seconds(shlex.join([*SWEEP, "--cpus", cpu, "--dir", folder, "--runs", f"{folder}/runs.csv", "true", "{n}"]))
+        seconds = _seconds(
+            shlex.join([*SWEEP, "--cpus", cpu, "--dir", folder, "--runs", f"{folder}/runs.csv", "true", "{n}"])
+        )
         entries = map(json.loads, Path(folder, "record.jsonl").read_text().splitlines())
         starts = [entry["started"] for entry in entries if "started" in entry]
     tenth = count // 10

@@ -80,13 +80,13 @@ def launched(folder: str) -> dict[str, object]:
 
 
 def log_numactl() -> str:
-    """Puts a stand-in first on PATH that notes each call. Gives the real one."""
-    real, stand_in = str(shutil.which("numactl")), Path("/tmp/bin/numactl")
-    stand_in.parent.mkdir()
-    stand_in.write_text(f'#!/busybox sh\necho "$@" >> {NUMACTL_LOG}\nexec {real} "$@"\n')
-    stand_in.chmod(0o755)
+    """Puts a wrapper first on PATH that notes each call. Gives the real one."""
+    real, wrapper = str(shutil.which("numactl")), Path("/tmp/bin/numactl")
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/busybox sh\necho "$@" >> {NUMACTL_LOG}\nexec {real} "$@"\n')
+    wrapper.chmod(0o755)
     NUMACTL_LOG.touch()
-    os.environ["PATH"] = f"{stand_in.parent}:{os.environ['PATH']}"
+    os.environ["PATH"] = f"{wrapper.parent}:{os.environ['PATH']}"
     return real
 
 

@@ -1,4 +1,4 @@
-"""A stand-in cluster that runs one job at a time, when the test says so."""
+"""A mock cluster that runs one job at a time, when the test says so."""
 
 import contextlib
 import json
@@ -65,7 +65,7 @@ class Cluster:
             words = [
                 sys.executable,
                 "-IS",
-                Path(__file__).with_name("standin_commands.py"),
+                Path(__file__).with_name("mock_commands.py"),
                 self.spool,
                 scheduler,
                 command,
@@ -97,7 +97,7 @@ class Cluster:
             requeue = {"LSB_EXIT_REQUEUE": job["options"]["-Q"]} if "-Q" in job["options"] else {}
             return {"LSB_JOBID": job["id"], "LSB_JOBINDEX": "0", "LSB_MCPU_HOSTS": f"{host} 2", **requeue}
         if self.scheduler == "flux":
-            return {"FLUX_URI": f"local://{self.spool}/{job['id']}", "STANDIN_JOB": job["id"]}
+            return {"FLUX_URI": f"local://{self.spool}/{job['id']}", "MOCK_JOB": job["id"]}
         nodes = self.spool / "aux" / job["id"]
         nodes.write_text(f"{host}\n" * (2 if self.scheduler == "torque" else 1))
         own = {"PBS_NUM_PPN": "2", "PBS_VERSION": "TORQUE-6.1.3"} if self.scheduler == "torque" else {"NCPUS": "2"}

@@ -1,6 +1,6 @@
-"""Stand-ins for the commands of Torque, OpenPBS, LSF and Flux, after their manuals.
+"""Mocks of the commands of Torque, OpenPBS, LSF and Flux, after their manuals.
 
-Run as `standin_commands.py FOLDER SCHEDULER COMMAND ARGS...`. Each job is a JSON file in FOLDER.
+Run as `mock_commands.py FOLDER SCHEDULER COMMAND ARGS...`. Each job is a JSON file in FOLDER.
 """
 
 import getopt
@@ -101,7 +101,7 @@ def brequeue():
 
 
 def flux():
-    own = os.environ.get("STANDIN_JOB")
+    own = os.environ.get("MOCK_JOB")
     if args == ["batch"]:
         script = sys.stdin.read()
         names = [
