@@ -44,8 +44,8 @@ def combinations(grid: Sequence[str], path: str | None, wanted: Collection[str],
 def _check_names(names: list[str]) -> None:
     seen = set()
     for name in names:
-        if name == "run" or "{" in name or "}" in name:
-            raise UserError(f"a parameter cannot be named {shown(name)}: {{run}} and braces are taken; rename it")
+        if "{" in name or "}" in name:
+            raise UserError(f"a parameter cannot be named {shown(name)}; leave out the braces")
         if name in seen:
             raise UserError(f"the parameter {shown(name)} is given twice; give it once, with all of its values")
         seen.add(name)

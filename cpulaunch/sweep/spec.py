@@ -34,7 +34,7 @@ class Sweep:
     to_do: Sequence[int] = ()
 
     def command(self, run: int) -> Template:
-        return self.template.filled({**self.runs[run], "run": str(run)})
+        return self.template.filled({"run": str(run), **self.runs[run]})
 
     def with_work_left(self, record: Record) -> Sweep:
         """What has failed before comes last: it may well use up the time, and fail again."""

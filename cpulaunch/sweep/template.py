@@ -31,7 +31,7 @@ class Template(NamedTuple):
                 fix = f"did you mean {{{close}}}?" if close else f"add it, or write {{{{{written}}}}} to pass it on"
                 raise UserError(f"{shown('{' + written + '}')} names no parameter; {fix}")
         for name in names:
-            if name not in braced:
+            if name not in (*braced, "run"):
                 fix = "put it in braces among the script's arguments, or remove it (in a file, # before it will do)"
                 raise UserError(f"the parameter {shown(name)} is not used; {fix}")
 

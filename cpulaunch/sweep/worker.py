@@ -90,7 +90,8 @@ class Worker:
         self._scripts.signal(number)
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        if not self._has_ended:
+            self.signal(signal.SIGKILL)
 
     def end(self, result: JobEnded) -> None:
         self._result = self._result or result
@@ -152,8 +153,8 @@ class Worker:
         # A task must not keep its allocation idle while other tasks finish.
         waits = self._queue or (self._elsewhere and not self._sweep.task)
         if not (self._running or self._has_ended) and (self._result or self._scripts.signalled or not waits):
-            self._has_ended = True
-            self._finish(time.monotonic() + _LINGER_SECONDS)
+            self._has_ended, self._result = True, self._result or JobEnded(0)  # a failed run ends no other node
+            self._finish(self._result, time.monotonic() + _LINGER_SECONDS)
 
     def _give_up(self, error: OSError | UserError) -> None:
         self._result = self._result or JobEnded(1, f"no more runs were started: {explained(error)}")
@@ -265,13 +266,13 @@ class Worker:
         self._supervisor.call_later(_LINGER_SECONDS, partial(_kill_group, script.first.pid))
         self._supervisor.post(self._dispatch)
 
-    def _finish(self, deadline: float) -> None:
+    def _finish(self, result: JobEnded, deadline: float) -> None:
         others = self._supervisor.children
         if time.monotonic() < deadline and tree.descendants(os.getpid(), sparing=others):
-            self._supervisor.call_later(0.02, partial(self._finish, deadline))
+            self._supervisor.call_later(0.02, partial(self._finish, result, deadline))
         else:
             tree.kill_descendants(sparing=others)
-            self._on_end(self._result or JobEnded(0))  # a failed run must not end the other nodes
+            self._on_end(result)
 
 
 def describe(slots: Slots, job: Job) -> str:

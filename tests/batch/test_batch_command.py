@@ -257,3 +257,31 @@ def test_none_or_two_on_path_ask_for_a_choice(torque):
     (torque.spool / "bin/sbatch").symlink_to("qsub")
     with pytest.raises(UserError, match="found Slurm and Torque"):
         known.installed({"PATH": str(torque.spool / "bin")})
+
+
+@pytest.mark.parametrize(
+    ("name", "directive", "variables"),
+    [
+        ("torque", "#PBS -t 1-2", "PBS_JOBID=7[#].s PBS_ARRAYID=# PBS_NUM_PPN=1"),
+        ("openpbs", "#PBS -J 1-2", "PBS_JOBID=7[#].s PBS_ARRAY_INDEX=#"),
+        ("lsf", '#BSUB -J "run[1-2]"', "LSB_JOBID=7 LSB_JOBINDEX=#"),
+        ("gridengine", "#$ -t 1-2", "JOB_ID=7 NSLOTS=1 SGE_TASK_ID=#"),
+    ],
+)
+def test_a_late_task_of_an_array_repeats_nothing_not_even_a_failure(launch, tmp_path, name, directive, variables):
+    (tmp_path / "run.sh").write_text('echo "$1" >>started; [ "$1" != bad ]\n')
+    sweep = ["sweep", "--param", "x=bad,it's $x", "run.sh", "{x}"]
+    launch("batch", "--scheduler", name, "--array", "2", "-o", "job.sh", *sweep).succeeds()
+    assert directive in (tmp_path / "job.sh").read_text().splitlines()
+    for task in "12":
+        assert launch("job.sh", command=["env", *variables.replace("#", task).split(), "bash"]).status == 1
+    assert sorted((tmp_path / "started").read_text().splitlines()) == ["bad", "it's $x"]
+
+
+@pytest.mark.parametrize(
+    ("name", "placeholder", "cause"),
+    [("flux", "{x}", "Flux has no job arrays"), ("slurm", "{y}", "names no parameter")],
+)
+def test_a_sweep_that_cannot_run_is_refused_before_it_is_queued(launch, name, placeholder, cause):
+    run = launch("batch", "--scheduler", name, "--array=2", "sweep", "--param=x=1", "job.py", placeholder, script="")
+    assert (run.status, run.out) == (2, "") and cause in run.err

@@ -50,7 +50,7 @@ def test_commas_in_brackets_or_after_a_backslash_belong_to_the_value():
         (["lr=1,2,"], "empty value"),
         (["lr=[1,2"], "open bracket"),
         (["lr=1", "LR=2"], "given twice"),
-        (["run=1"], "cannot be named"),
+        (["{lr}=1"], "cannot be named"),
         ([f"{name}=0,1,2,3,4,5,6,7,8,9" for name in "abcdefghijkl"], "over 100,000 runs"),
     ],
 )

@@ -7,6 +7,7 @@ import pty
 import re
 import shutil
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -203,6 +204,8 @@ def test_a_terminal_shows_the_runs_and_their_last_lines(launch):
 
 def test_a_dry_run_shows_slots_and_runs_and_writes_nothing(launch, tmp_path):
     root = machines.sysroot(tmp_path / "root")
+    named = launch("sweep", "--dry-run", "--param", "run=first", "job.py", "out/{run}", script="")
+    assert named.succeeds().out.endswith("job.py out/first\n")
     run = launch("sweep", "--dry-run", "--sysroot", root, "--param", "x=a b,c", "job.py", "{x}/{run}", script="")
     lines = [" ".join(line.split()) for line in run.succeeds().out.splitlines()]
     assert "2 slots of 4 cores" in lines[0]
@@ -249,3 +252,17 @@ def test_damaged_lines_of_a_record_count_as_unwritten(tmp_path):
 def test_the_last_match_is_found_anywhere_in_a_long_log(tmp_path, filler):
     (tmp_path / "log").write_bytes(b"acc 1\nacc 2 acc \x1b[1m12.5\x1b[0m%\n" + b"\xff" * filler)
     assert last_metric(str(tmp_path / "log"), re.compile(r"acc (\S+)")) == 12.5
+
+
+def test_where_locks_stay_on_one_node_the_tasks_of_an_array_have_fixed_shares(launch, tmp_path):
+    (tmp_path / "job.sh").write_text('echo "$1:$LSB_JOBINDEX" >>started\n')
+    on_lustre = (
+        "from cpulaunch.probe import root; from cpulaunch.cli.main import main\n"
+        "root.mount_of = lambda *_: root.Mount('/', 'lustre', frozenset({'localflock'}), '/'); main()"
+    )
+    for task in "12":
+        env = {"LSB_JOBID": "7", "LSB_JOBINDEX": task, "CPULAUNCH_ARRAY_TASK": f"{task}/2"}
+        words = [*ONE_CORE, "--param", "x=a,b,c", "job.sh", "{x}"]
+        run = launch(*words, env=env, command=[sys.executable, "-c", on_lustre]).succeeds()
+        assert "dealt out in advance" in run.err
+    assert started(tmp_path) == {"a:1": 1, "b:2": 1, "c:1": 1}
