@@ -67,6 +67,8 @@ def show(sweep: Sweep, job: Job, record: Record) -> None:
 
 def run(sweep: Sweep, job: Job, nodes: list[NodeSpec], record: Record, lower_is_better: bool) -> int:
     """Returns an exit code, negative for a signal."""
+    if not nodes:
+        sweep.slots(_own_part(job), 1)  # so that a size which does not fit is refused at once
     if not job.settings.quiet and sweep.node == 0:
         say(_count(sweep))
     with contextlib.ExitStack() as stack:
@@ -74,8 +76,6 @@ def run(sweep: Sweep, job: Job, nodes: list[NodeSpec], record: Record, lower_is_
         if part:
             stack.callback(part.clean_up)
         job = _own_part(part.job if part else job)
-        if not nodes:
-            sweep.slots(job, 1)  # so that a size which does not fit is refused at once
         return supervise(partial(_run, sweep, job, nodes, record, lower_is_better), [part] if part else [])
 
 

@@ -159,6 +159,6 @@ def test_misspelt_and_unused_names_are_refused(words, cause):
     assert cause in str(refusal.value)
 
 
-@given(st.text(), st.sampled_from(["{lr}", "{run}", "\\1"]))
+@given(st.text("a{}\\$\né"), st.sampled_from(["{lr}", "{run}", "\\1"]))
 def test_a_value_arrives_as_it_is(text, trap):
     assert Template(["<{lr}>"]).filled({"lr": text + trap, "run": "1"}).args == [f"<{text}{trap}>"]

@@ -141,6 +141,7 @@ def test_a_run_that_outlives_its_sweep_is_not_started_beside_itself(launch, tmp_
     first.process.kill()
     second = launch(*words)
     wait_until(lambda: "waiting for runs that another sweep has started" in (tmp_path / ".err1").read_text())
+    wait_until(lambda: "b" in started(tmp_path))
     assert started(tmp_path) == {"hold": 1, "b": 1} and orphan.is_running()
     second.touch("go")
     second.succeeds()
