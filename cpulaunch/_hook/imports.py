@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 
 _before: dict[str, list[Callable[[], None]]] = {}
 _after: dict[str, list[Callable[[Any], object]]] = {}
+_at_end: dict[str, list[Callable[[], None]]] = {}
 _executing: set[str] = set()
 
 
-def before_import(name: str, callback: Callable[[], None]) -> None:
-    """Call `callback()` just before the module is first executed. Never, if it already was."""
+def before_import(name: str, callback: Callable[[], None], at_end: Callable[[], None] | None = None) -> None:
+    """Call `callback()` just before the module is first executed, and `at_end()` after it, also if it raises."""
+    _at_end.setdefault(name, []).extend([guarded(at_end)] if at_end else [])
     _before.setdefault(name, []).append(guarded(callback))
     _watch()
 
@@ -88,6 +90,8 @@ class _Loader:
             self._loader.exec_module(module)
         finally:
             _executing.discard(name)
+            for at_end in _at_end.pop(name, ()):
+                at_end()
         for after in _after.pop(name, ()):
             after(sys.modules.get(name, module))
 

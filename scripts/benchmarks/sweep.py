@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import Options, workload
+from benchmarks.harness import CPULAUNCH, Options, workload
 
 DEFAULT_MODELS = ("tabular",)
-RUNS, STEPS = 8, 100
+RUNS, STEPS = 8, 50
 SWEEP = (sys.executable, "-m", "cpulaunch", "sweep", "--quiet")
 
 
@@ -32,16 +32,17 @@ def _short_runs(model: str, options: Options) -> None:
     xargs = f"xargs -P {min(cpus, RUNS)} -I RUN {python}"
     numbers = ",".join(map(str, range(RUNS)))
     lines = {
-        "for loop": f"for run in $(seq {RUNS}); do {python}; done",
         "xargs -P": f"seq {RUNS} | {xargs}",
-        "xargs -P, threads shared out": f"seq {RUNS} | OMP_NUM_THREADS={max(cpus // RUNS, 1)} {xargs}",
+        "for loop": f"for run in $(seq {RUNS}); do {python}; done",
+        "xargs -P with OMP_NUM_THREADS": f"seq {RUNS} | OMP_NUM_THREADS={max(cpus // RUNS, 1)} {xargs}",
         "sweep": f"{shlex.join(SWEEP)} --param n={numbers} --env N={{n}} {script}",
         "sweep --fast": f"{shlex.join(SWEEP)} --param n={numbers} --env N={{n}} --fast {script}",
     }
-    kept = ("xargs -P, threads shared out", "sweep --fast", *(options.only or lines))
+    kept = ("xargs -P with OMP_NUM_THREADS", "sweep --fast", *(options.only or lines))
     times: dict[str, list[float]] = {name: [] for name in lines if name in kept}
+    _seconds(f"{shlex.join(CPULAUNCH)} --fast {script}")  # builds the kernels, and fills the page cache
     for number in range(options.rounds):
-        for name in list(times)[:: -1 if number % 2 else 1]:
+        for name in list(times)[:: 1 if number % 2 else -1]:
             times[name].append(_seconds(lines[name]))
             print(f"{model}, {name}: {times[name][-1]:.1f} s", file=sys.stderr, flush=True)
     medians = {name: statistics.median(values) for name, values in times.items()}
