@@ -53,14 +53,11 @@ class Sweep:
 
 def in_slot(job: Job, slots: Slots, index: int) -> Job:
     """Planned as any launch on those CPUs would be."""
-    cpus, settings = slots.cpus[index], job.settings
+    cpus = slots.cpus[index]
     situation = job.situation._replace(grant=job.situation.grant._replace(cpu_quota=None if cpus else slots.cores))
-    return job.replanned(
-        situation,
-        cpus=cpus or settings.cpus,
-        whole_node=False,
-        efficiency_cores=bool(cpus) or settings.efficiency_cores,
-    )
+    chosen = {"cpus": cpus, "efficiency_cores": True} if cpus else {}
+    # System calls bind just as numactl does, and save three process starts a run.
+    return job.replanned(situation, whole_node=False, numactl=False, **chosen)
 
 
 def numbered(sweep: Sweep, record: Record, target: Target, write: bool) -> Sweep:

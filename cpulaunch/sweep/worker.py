@@ -79,7 +79,7 @@ class Worker:
         peaks = (record.runs[run].get("peak_bytes") for run in sweep.runs if record.status(run) == OK)
         self._memory = MemoryBudget(job.situation.grant.memory_limits, sweep.memory, filter(None, peaks))
         self._said: set[str] = set()
-        self._has_ended = False
+        self._has_started = self._has_ended = False
         self._result: JobEnded | None = None  # set to start no more
         at_once = max(self._memory.room([]), 1) if self._memory.is_known([]) else 0
         self._use(sweep.slots(job, len(sweep.to_do), at_once))
@@ -221,7 +221,8 @@ class Worker:
         place: Entry = {"host": own_name(job.environ), "cpus": cpulist.render(rank.share.cpus), "task": task}
         place.update(exit_status=None, seconds=None)  # those of an earlier attempt
         self._record.update(run, status=RUNNING, launch=self._sweep.launch, started=time.time(), **place)
-        start = partial(_execute_holding, log, rank, job.environment(rank, variables))
+        start = partial(_execute_holding, log, rank, job.environment(rank, variables), self._has_started)
+        self._has_started = True  # the checks of the first run's launch hold for all
         kills = self._oom_kills()
         script = self._scripts.start(Command(f"run {run}", start, (None, log, log)), self._ended)
         cores, cpus, usage = self._slots.cores, self._slots.cpus[slot] or (), Usage(script.first.pid)
@@ -283,9 +284,9 @@ def describe(slots: Slots, job: Job) -> str:
     return ", ".join(parts + accelerations + ([f"profile {job.profile}"] if job.profile else []))
 
 
-def _execute_holding(log: int, rank: RankPlan, environ: dict[str, str]) -> None:
+def _execute_holding(log: int, rank: RankPlan, environ: dict[str, str], quiet: bool) -> None:
     os.set_inheritable(log, True)  # so the lock outlasts a wrapper's `> file`
-    execute(rank.argv, environ, rank)
+    execute(rank.argv, environ, rank, quiet)
 
 
 def _kill_group(group: int) -> None:
