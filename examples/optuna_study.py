@@ -1,7 +1,7 @@
 """One worker of an Optuna study. All workers share the study through a file.
 
-    pip install optuna scikit-learn
-    cpulaunch sweep --param worker=1,2 --metric 'best (\\S+)' examples/optuna_study.py --seed {worker}
+pip install optuna scikit-learn
+cpulaunch sweep --param worker=1,2 --metric 'best (\\S+)' examples/optuna_study.py --seed {worker}
 """
 
 import argparse

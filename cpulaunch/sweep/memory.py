@@ -57,15 +57,16 @@ class MemoryBudget:
         return free_memory(self._limits, reserve, sum(usage.now for usage in running))
 
     def sample(self, running: Collection[Usage]) -> None:
-        began, snapshot = time.monotonic(), tree.Snapshot()
+        began, busy = time.monotonic(), time.thread_time()
         if began < self._sample_at:
             return
+        snapshot = tree.Snapshot()
         for usage in running:
             usage.now = _held([usage.pid, *snapshot.descendants(usage.pid)])
             if usage.now > _GROWTH * usage.peak:
                 usage.grew_at = began
             usage.peak = max(usage.peak, usage.now)
-        self._sample_at = began + min((time.monotonic() - began) / _SAMPLING_COST, _SETTLED_SECONDS / 2)
+        self._sample_at = began + min((time.thread_time() - busy) / _SAMPLING_COST, _SETTLED_SECONDS / 2)
 
 
 def _held(pids: list[int]) -> int:

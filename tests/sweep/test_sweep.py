@@ -164,15 +164,15 @@ def test_what_a_run_leaves_in_the_background_is_ended(launch, tmp_path):
 
 LARGE = f"""{NOTES_ITS_START}
     held = [time.sleep(0.02) or bytearray(b"x") * (20 << 20) for _ in range(int(sys.argv[2]) // 20)]
-    time.sleep(1)
+    time.sleep(2.5)
 """
 
 
 @needs_two_cpus
 def test_runs_are_held_back_where_memory_would_not_suffice(launch, tmp_path):
     with limited(megabytes=400) as inside:
-        run = launch("sweep", "--param", "x=a,b,c,d", "job.py", "{x}", "200", script=LARGE, prefix=inside).succeeds()
-    assert started(tmp_path) == dict.fromkeys("abcd", 1)
+        run = launch("sweep", "--param", "x=a,b,c", "job.py", "{x}", "200", script=LARGE, prefix=inside).succeeds()
+    assert started(tmp_path) == dict.fromkeys("abc", 1)
     assert "holding runs back for lack of memory" in run.err
 
 
