@@ -1,6 +1,7 @@
 """Real torch under the trial hook."""
 
 import os
+import textwrap
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from cpulaunch.trials.measurement import Method, MetricReader, read_number
 from cpulaunch.trials.protection import LANDLOCK, OVERLAY
 from cpulaunch.trials.timing import Mark, ProgressLog, side_by_side
 from tests.running import needs_two_cpus
-from tests.trials.helpers import contents, put, trial
+from tests.trials.helpers import STEPPING, contents, put, trial
 
 
 @pytest.fixture
@@ -156,6 +157,21 @@ def test_an_earlier_stage_of_a_wrapper_does_not_add_to_the_rate():
 
     stage, ranks = log([0, 0.3, 0.6, 1], True), [log([5, 6, 7, 8], False) for _ in range(2)]
     assert side_by_side([stage, ranks[0], log([], True), ranks[1]]) == ranks
+
+
+def test_the_window_opens_only_once_features_have_timed_themselves(project, records):
+    put(project, {"job.py": STEPPING + textwrap.dedent("""
+        _cpulaunch_hook.steps.warming_up.add("split")
+        for _ in range(10):
+            step(0)
+            time.sleep(0.03)
+        _cpulaunch_hook.steps.warming_up.clear()
+        for _ in range(5):
+            step(0)
+            time.sleep(0.01)
+    """)})  # fmt: skip
+    assert trial("job.py", seconds=0.5).status == "ok"
+    assert records[0]["steps"] == 4
 
 
 def test_a_script_that_updates_its_weights_by_hand_is_timed_by_its_backward_passes(project, records):
