@@ -1,7 +1,7 @@
 """All-reduce among the ranks of one process group, through a file in /dev/shm that has no name.
 
 A tensor passes through it in chunks that fit a cache. Each rank sums one slice of a chunk and all copy the sums,
-so all get the same bits.
+so all get the same bits. Each of a pair adds the same two chunks instead, which moves no more data and saves a barrier.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _CHUNK_BYTES_PER_THREAD, _MAX_CHUNK_BYTES = 512 << 10, 8 << 20
 _SHARE_OF_FREE_SPACE = 8  # DataLoader workers die when /dev/shm fills
 _SLICE_ALIGNMENT = 64  # elements
 _MAX_LAYOUTS = 256
-# The file starts with 64-bit numbers: these, then a call's signature for each rank, then each one's calls to gloo.
+# The file starts with 64-bit numbers: these, each rank's calls to gloo, and the signatures of its last two calls.
 _GLOO_ONLY, _FAILED_CALL, _PER_RANK = range(3)
 
 
@@ -46,16 +46,14 @@ class _Layout(NamedTuple):
     """Where a chunk of one type and length lies in the file."""
 
     outgoing: Any  # what this rank writes for the others
-    addends: Any  # of this rank's slice
+    addends: Any  # of this rank's slice; in a pair, both ranks' chunks
     own_sums: Any
     sums: Any
-    own: slice
-    others: slice  # of a pair of ranks only
 
 
 def _rows(size: int) -> int:
-    """A chunk for each rank and one for the sums. A pair sums in place, in two chunks by turns."""
-    return 2 if size == 2 else size + 1
+    """A chunk for each rank and one for the sums. Each of a pair has two, which it uses by turns."""
+    return 4 if size == 2 else size + 1
 
 
 def _header_bytes(size: int) -> int:
@@ -63,7 +61,7 @@ def _header_bytes(size: int) -> int:
 
 
 def _numbers_bytes(size: int) -> int:
-    return -(-8 * (_PER_RANK + 2 * size) // 128) * 128
+    return -(-8 * (_PER_RANK + 3 * size) // 128) * 128
 
 
 def _host() -> int:
@@ -133,8 +131,7 @@ class SharedGroup:
         # The kernel drops this lock when the process ends, and a forked worker does not inherit it.
         fcntl.lockf(file, fcntl.LOCK_EX, 1, rank)
         self._numbers = memoryview(self._memory)[: _numbers_bytes(size)].cast("q")
-        self._signatures = self._numbers[_PER_RANK : _PER_RANK + size]
-        self._gloo_calls = self._numbers[_PER_RANK + size : _PER_RANK + 2 * size]
+        self._gloo_calls, *self._signatures = (self._numbers[_PER_RANK + row * size :][:size] for row in range(3))
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._barrier = barrier.Barrier(address + _numbers_bytes(size), rank, size)
         self._layouts: dict[tuple[Any, int, int], _Layout] = {}
@@ -155,7 +152,8 @@ class SharedGroup:
             self._agreed = False
             flat = tensor.data.view(-1)  # like gloo, this leaves the version that autograd checks
             length, step = flat.numel(), self._chunk_bytes // flat.element_size()
-            self._signatures[self.rank] = hash((length, DTYPES.index(flat.dtype), self._gloo_calls[self.rank]))
+            signature = hash((length, DTYPES.index(flat.dtype), self._gloo_calls[self.rank]))
+            self._signatures[self.calls % 2][self.rank] = signature  # a slower rank may not have read the last one
             for chunk in flat.split(step) if length > step else (flat,):
                 self._reduce_chunk(chunk, scale)
             return True
@@ -176,38 +174,35 @@ class SharedGroup:
     def _reduce_chunk(self, chunk: Any, scale: float) -> None:
         pair = self.size == 2
         self._chunks += 1
-        key = (chunk.dtype, chunk.numel(), self._chunks % 2 if pair else self.size)
+        key = (chunk.dtype, chunk.numel(), 2 * (self._chunks % 2) if pair else 0)
         layout = self._layouts.get(key) or self._new_layout(*key)
-        source = chunk[layout.others] if pair else chunk
         if scale == 1:
-            layout.outgoing.copy_(source)
+            layout.outgoing.copy_(chunk)
         else:
-            torch.mul(source, scale, out=layout.outgoing)  # before the sum, which might overflow in float16
+            torch.mul(chunk, scale, out=layout.outgoing)  # before the sum, which might overflow in float16
         self._barrier.wait(self._check)
         if not self._agreed:
-            if len(set(self._signatures)) > 1:
+            if len(set(self._signatures[self.calls % 2])) > 1:
                 raise _OutOfStep
             self._agreed = True
         if pair:
-            layout.own_sums.add_(chunk[layout.own], alpha=scale)
+            torch.add(*layout.addends, out=chunk)
         else:
             torch.sum(layout.addends, 0, out=layout.own_sums)
-        self._barrier.wait(self._check)
-        chunk.copy_(layout.sums)
+            self._barrier.wait(self._check)
+            chunk.copy_(layout.sums)
 
-    def _new_layout(self, dtype: Any, length: int, sums_row: int) -> _Layout:
+    def _new_layout(self, dtype: Any, length: int, first_row: int) -> _Layout:
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         width = -(-length // (self.size * _SLICE_ALIGNMENT)) * _SLICE_ALIGNMENT
         own = slice(self.rank * width, (self.rank + 1) * width)
-        others = slice(0, width) if self.rank else slice(width, length)
         with torch.inference_mode(False):  # these views outlive the script's mode
             rows = torch.frombuffer(self._memory, dtype=dtype, offset=_header_bytes(self.size))
-            rows = rows.view(_rows(self.size), -1)[:, :length]
-            sums = rows[sums_row]
-            outgoing = sums[others] if self.size == 2 else rows[self.rank]
-            layout = _Layout(outgoing, rows[: self.size, own], sums[own], sums, own, others)
-        self._layouts[dtype, length, sums_row] = layout
+            rows = rows.view(_rows(self.size), -1)[first_row:, :length]
+            addends = (rows[0], rows[1]) if self.size == 2 else rows[:-1, own]
+            layout = _Layout(rows[self.rank], addends, rows[-1, own], rows[-1])
+        self._layouts[dtype, length, first_row] = layout
         return layout
 
     def _check(self, awaited: int, seconds: float) -> Exception | None:

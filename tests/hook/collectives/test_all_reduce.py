@@ -1,4 +1,3 @@
-import json
 import signal
 from pathlib import Path
 
@@ -22,7 +21,7 @@ NOTES = {
     "interrupted_2": [],
     "out_of_step_3": ["--shm-allreduce: the ranks call all_reduce in different ways"],
     "scripts_hook_2": [GLOO + "the script has a communication hook", GLOO + "the model has sparse"],
-    "small_shm": [GLOO + "/dev/shm has under 8 MiB free"],
+    "small_shm": [GLOO + "/dev/shm has under 16 MiB free"],
     "two_hosts": [GLOO + "the ranks are on several nodes"],
     "one_without": [GLOO + "some ranks run without it"],
 }
@@ -45,10 +44,12 @@ model(torch.ones(1, 40)).sum().backward()
 """
 
 
-def test_scenarios(launch, tmp_path):
-    statuses = json.loads(launch("--shm-allreduce", "--threads", 1, SCENARIOS, *NOTES).succeeds().out)
-    for name, expected in NOTES.items():
-        errors = (tmp_path / f"{name}.err").read_text()
+@pytest.mark.parametrize("half", [0, 1])
+def test_scenarios(launch, tmp_path, half):
+    names = list(NOTES)[half::2]
+    statuses = launch("--shm-allreduce", "--threads", 1, SCENARIOS, *names).json()
+    for name in names:
+        expected, errors = NOTES[name], (tmp_path / f"{name}.err").read_text()
         failed = [status for status in statuses[name] if status]
         assert failed == [-signal.SIGKILL] * name.startswith("killed"), f"{name}: {errors}"
         notes = [line.removeprefix("cpulaunch: ") for line in errors.splitlines() if line.startswith("cpulaunch: ")]
