@@ -86,7 +86,8 @@ def run_optimizer(info, options):
 
     for _ in range(4):
         optimizer.step(closure)
-    return checksums((weights, optimizer.state_dict()["state"]))
+    # Near the minimum, L-BFGS keeps the reciprocals of rounding errors.
+    return checksums((weights, {} if info.step_requires_closure else optimizer.state_dict()["state"]))
 
 
 def optimizer_cases(quick):
@@ -110,7 +111,7 @@ def remove_thresholds():
         if name.startswith("_cpulaunch_hook.kernels."):
             for constant in vars(module):
                 if constant.startswith(("SMALLEST", "FEWEST")):
-                    setattr(module, constant, 1)
+                    setattr(module, constant, 2)
 
 
 def main():
