@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterable
 
 BAD_INPUT = 2
 CANNOT_EXECUTE = 126
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class UserError(Exception):
-    """Something that the user can mend. The message is one line: the cause, then the fix."""
+    """Something that the user can fix. The message is one line: the cause, then the fix."""
 
     def __init__(self, message: str, status: int = BAD_INPUT) -> None:
         super().__init__(message)
@@ -26,7 +28,8 @@ def explained(error: UserError | OSError) -> UserError:
     except FileNotFoundError:
         return UserError("the working directory has been deleted; cd to one that exists")
     where = f"{shown(str(error.filename), 200)}: " if error.filename else ""
-    return UserError(f"{where}{error.strerror or error}", 1)
+    fix = "; make room, or write to another disk" if error.errno in DISK_FULL else ""
+    return UserError(f"{where or (fix and 'cannot write: ')}{error.strerror or error}{fix}", 1)
 
 
 def shown(text: str, limit: int = 60) -> str:

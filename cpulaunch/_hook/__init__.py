@@ -10,6 +10,7 @@ import os
 import sys
 
 FEATURE_PREFIX = "CPULAUNCH_HOOK_"
+EXIT_SOLO = 78  # EX_CONFIG, of ranks that train alone
 CARRIED = "CPULAUNCH_CARRIED"  # the plan's variables, for a container that drops the host's
 # Mapped into each process that has both torch and the hook, so that /proc/PID/maps tells who has it.
 MARKER = "/_hook/boot/sitecustomize.py"

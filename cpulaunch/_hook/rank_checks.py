@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from . import EXIT_SOLO
 from . import torch_internals as internals
 from .patching import patch
 from .safety import guarded, is_main, say
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-EXIT_SOLO = 78  # EX_CONFIG
 # A script that gets this far without training is inference, and is left alone.
 _MAX_BATCHES, _MAX_EPOCHS, _MAX_BACKWARDS = 1000, 16, 1024
 _WATCHED_WEIGHTS, _MAX_NODES = 8, 2000

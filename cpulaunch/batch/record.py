@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cpulaunch.errors import UserError
+from cpulaunch.console import say
+from cpulaunch.errors import UserError, shown
 from cpulaunch.files import read_text, write_atomically
 from cpulaunch.schedulers.base import RESTART_COUNT, Scheduler
 
@@ -39,6 +40,14 @@ def _folder(environ: Mapping[str, str]) -> Path:
     raise UserError(f"--requeue cannot write to {choices[0]}; set XDG_STATE_HOME to a shared folder of yours")
 
 
+def _passed_count(environ: Mapping[str, str]) -> int:
+    text = environ.get(RESTART_COUNT, "").strip() or "0"
+    if text.isdecimal() and len(text) < 10:
+        return int(text)
+    say(f"{RESTART_COUNT} is {shown(text)}, which is no count, so it is ignored; unset it")
+    return 0
+
+
 class RecordFolder:
     def __init__(self, scheduler: Scheduler, environ: Mapping[str, str]) -> None:
         self._scheduler = scheduler
@@ -46,8 +55,7 @@ class RecordFolder:
         known = scheduler.restarts()
         # In a job's first run, a file with its id is that of an older job.
         self.previous = Record() if known == 0 else self._read()
-        passed = environ.get(RESTART_COUNT, "").strip()
-        self.restarts = max(self.previous.restarts, known or 0, int(passed) if passed.isdecimal() else 0)
+        self.restarts = max(self.previous.restarts, known or 0, _passed_count(environ))
         self.done_file = self._path(scheduler.id, f"{self.restarts}.done")
         # The first rank writes WORLD_SIZE here: only the nodes together know it.
         self.world_file = self._path(scheduler.id, f"{self.restarts}.world")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from cpulaunch.batch.record import Record, RecordFolder
 from cpulaunch.cluster.layout import nodes_of
 from cpulaunch.console import say
-from cpulaunch.errors import UserError, shown
+from cpulaunch.errors import UserError, explained, shown
 from cpulaunch.formatting import clock, counted
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import SIGNAL_ROUND_SECONDS, Supervisor
@@ -89,7 +89,10 @@ class Requeueing:
         if self._rank == 0:
             self._announce()
         else:
-            records.presence(self._rank).touch()
+            try:
+                records.presence(self._rank).touch()
+            except OSError as error:
+                say(f"the requeue will not wait for rank {self._rank} to save: {explained(error)}")
 
     def _plan_the_margin(self, walltime: float, margin: float | None) -> None:
         told, now = self._scheduler.time_left(), time.monotonic()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Optional
 
 from cpulaunch.errors import UserError, shown
 from cpulaunch.model import Note
+from cpulaunch.process import signals
 from cpulaunch.settings import NODE_SETTINGS, OPTIONS, Settings, from_variables
 from cpulaunch.settings.option import choice
 
 TORCHRUN, RUN_CPU, IPEXRUN = "torchrun", "run_cpu", "ipexrun"
 _POD_INDEX = "JOB_COMPLETION_INDEX"  # Kubernetes numbers the pods of an indexed Job
-FORWARDED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 class Effect(NamedTuple):
@@ -71,8 +71,8 @@ def _streams(unmet: str) -> Rule:
 
 
 def _signals(value: str) -> Effect:
-    others = [name for name in value.upper().replace(",", " ").split() if name not in FORWARDED_SIGNALS]
-    return Effect(unmet=f"only {', '.join(FORWARDED_SIGNALS)} reach the ranks" if others else "")
+    others = [name for name in value.upper().replace(",", " ").split() if not signals.named(name) & signals.RELAYED]
+    return Effect(unmet=f"{shown(' '.join(others))} cannot be passed on to the ranks" if others else "")
 
 
 def _one_instance(value: str) -> Effect:

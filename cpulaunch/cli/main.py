@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from cpulaunch import __version__
 from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS
-from cpulaunch.console import say
-from cpulaunch.errors import UserError
+from cpulaunch.console import fill_closed_streams, say
+from cpulaunch.errors import UserError, explained
 
 _PLAN = {"--dry-run": 0, "--json": 0, "--shell": 0, "--sysroot": 1}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -18,29 +18,39 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 def main() -> NoReturn:
     try:
+        fill_closed_streams()
         status = _dispatch(sys.argv[1:])
-        if sys.stdout:
-            sys.stdout.flush()
-    except UserError as error:
-        say(str(error).replace("\n", "\\n"))
-        status = error.status
+        _flush_stdout()
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except BrokenPipeError:
         os._exit(_BROKEN_PIPE)
+    except (UserError, OSError) as error:
+        problem = explained(error)
+        say(str(problem).replace("\n", "\\n"))
+        status = problem.status
+        try:
+            _flush_stdout()
+        except OSError:
+            os._exit(status)  # or Python would try again, and complain
     sys.exit(status)
 
 
-def _dispatch(words: list[str]) -> int:
+def _flush_stdout() -> None:
+    if sys.stdout:
+        sys.stdout.flush()
+
+
+def _dispatch(arguments: list[str]) -> int:
     # An existing file wins over a command of the same name.
-    command = words[0] if words and words[0] in COMMANDS and not os.path.isfile(words[0]) else None
-    if command not in (None, "run") or not words or words[0] in COMPLETION_FLAGS:
-        return _typer(words or ["--help"])
+    command = arguments[0] if arguments and arguments[0] in COMMANDS and not os.path.isfile(arguments[0]) else None
+    if command not in (None, "run") or not arguments or arguments[0] in COMPLETION_FLAGS:
+        return _typer(arguments or ["--help"])
     gc.disable()  # nothing here is garbage yet, and collecting costs a tenth of the start
     from cpulaunch.cli.invocation import parse
     from cpulaunch.cli.run import run
 
-    invocation, own = parse(words[1:] if command else words, {"--help": 0, "--version": 0, **_PLAN}, os.environ)
+    invocation, own = parse(arguments[1:] if command else arguments, {"--help": 0, "--version": 0, **_PLAN}, os.environ)
     gc.enable()
     if "--version" in own:
         print(f"cpulaunch {__version__}")
@@ -48,15 +58,17 @@ def _dispatch(words: list[str]) -> int:
     if "--help" in own:
         return _typer(["--help"])
     if "--dry-run" in own:
-        words = words[1:] if command else words
-        words.remove(next(word for word in words if word.replace("_", "-") == "--dry-run"))
-        return _typer(["plan", *words])
+        arguments = arguments[1:] if command else arguments
+        arguments.remove(next(argument for argument in arguments if argument.replace("_", "-") == "--dry-run"))
+        return _typer(["plan", *arguments])
     if own:
         raise UserError(f"{own[0]} shows a plan and starts nothing; add --dry-run, or use `cpulaunch plan`")
     return run(invocation)
 
 
-def _typer(words: list[str]) -> int:
+def _typer(arguments: list[str]) -> int:
     from cpulaunch.cli.app import run_command
 
-    return run_command(words)
+    if sys.stdout is None:
+        say("stdout is closed, so what this command prints is lost")
+    return run_command(arguments)

@@ -14,7 +14,7 @@ from typing import Protocol
 from cpulaunch.cluster import messages, shared_files
 from cpulaunch.cluster.link import SECRET_VARIABLE, TICK_SECONDS, Clock, Link, send_heartbeats
 from cpulaunch.cluster.messages import JobEnded, Rendezvous
-from cpulaunch.console import say
+from cpulaunch.console import fill_closed_streams, say
 from cpulaunch.errors import UserError
 from cpulaunch.launch.job import Job, prepare
 from cpulaunch.launch.supervisor import Supervisor, supervise
@@ -138,6 +138,7 @@ class Agent:
 
 def main(arguments: list[str]) -> int:
     identity, secret_source, timeout, port, *addresses = arguments
+    fill_closed_streams()
     signals.survive(signals.STOP_OR_WARNING)  # the command that started us ignores them, and the ranks must not
     if not identity.isdecimal():
         identity = f"{identity}={os.environ.get(identity)}"

@@ -110,9 +110,8 @@ class Head:
         peer.heard = self._clock.now()
         if isinstance(message, messages.Signal):
             self._signal(link, message.number)
-        elif isinstance(message, messages.Notice) and message.text not in self._said:
-            self._said.add(message.text)
-            self._supervisor.say(message.text)
+        elif isinstance(message, messages.Notice):
+            self._say_once(message.text)
         elif isinstance(message, JobEnded):
             peer.ended = True
             self._finished.add(peer.rank)
@@ -121,6 +120,11 @@ class Head:
                 self._fail(message)
         elif isinstance(message, messages.Closed) and not peer.ended:
             self._lose(peer, "its launcher has died, or the connection broke")
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._supervisor.say(text)
 
     def _welcome(self, link: Link, hello: messages.Hello) -> None:
         rank = self._awaited.pop(hello.identity, None)
@@ -177,6 +181,10 @@ class Head:
             if not peer.ended and now - peer.heard > timeout:
                 self._lose(peer, f"it has not answered for {timeout:g} s")
         if self._assigned:
+            running = {peer.rank for peer in self._peers.values() if not peer.ended}
+            for rank, cause in self._remote.ended():
+                if rank in running and not self._failure:
+                    self._say_once(f"the output of {self._nodes[rank].host.name} is lost from here on: {cause}")
             return
         missing = set(self._awaited.values())
         for rank, cause in self._remote.ended():

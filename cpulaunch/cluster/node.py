@@ -7,8 +7,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from cpulaunch._hook import FEATURE_PREFIX
-from cpulaunch._hook.rank_checks import EXIT_SOLO
+from cpulaunch._hook import EXIT_SOLO, FEATURE_PREFIX
 from cpulaunch.cluster import messages, network
 from cpulaunch.cluster.link import ENTRY, TICK_SECONDS, Clock, Link
 from cpulaunch.cluster.messages import JobEnded, Rendezvous
@@ -20,6 +19,7 @@ from cpulaunch.launch.ranks import Failure, Ranks
 from cpulaunch.launch.supervisor import LauncherKilled, Supervisor
 from cpulaunch.process import signals
 from cpulaunch.process.child import Command
+from cpulaunch.process.ports import claim
 
 # Beyond the timeouts that the rendezvous process keeps itself: importing torch from NFS can be slow.
 _STARTUP_SECONDS = 120.0
@@ -61,6 +61,7 @@ class Node:
         self._leave_at: float | None = None
         self._result: JobEnded | None = None
         self._exit_seconds = 0.0
+        self._port = claim(rendezvous.port) if rendezvous.node_rank == 0 else None
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = supervisor.start(_rendezvous_command(job, theirs.fileno()), lambda _: self._leave())

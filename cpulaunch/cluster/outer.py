@@ -13,7 +13,7 @@ from cpulaunch.cluster import network, shared_files
 from cpulaunch.console import say
 from cpulaunch.launch.job import Job
 from cpulaunch.model import LOOPBACK, OuterRank
-from cpulaunch.process.ports import Reservation
+from cpulaunch.process.ports import Reservation, claim
 from cpulaunch.schedulers.launchers import mpi_launchers
 from cpulaunch.schedulers.registry import present
 
@@ -37,6 +37,15 @@ def master_variables(job: Job, outer: OuterRank) -> dict[str, str]:
     variables = {name: value for name, value in (("MASTER_ADDR", address), ("MASTER_PORT", port)) if value}
     own = LOOPBACK if one_node else settings.local_addr or _own_address(job, outer, address)
     return {**variables, **network.interface_variables(own, job.environ)}
+
+
+def claim_master_port(job: Job, outer: OuterRank) -> None:
+    """For as long as the rank runs. Each has a claim of its own, since srun lets the rest go on if one is refused."""
+    settings = job.settings
+    if settings.master_port and outer.launcher != "torchrun":
+        master = settings.master_addr or {**job.environ, **outer.env}.get("MASTER_ADDR")
+        lock = claim(settings.master_port, f"{outer.rank}@{master}" if outer.rank else "")
+        os.set_inheritable(lock.detach(), True)
 
 
 def _from_rank_zero(job: Job, outer: OuterRank, address: str | None, port: str, any_port: bool) -> tuple[str, str]:

@@ -51,7 +51,7 @@ class RemoteAgents:
 
     def start(self, hosts: Mapping[int, Host], on_call: Callable[[Link], None]) -> dict[str, int]:
         """Returns the node rank for each identity that an agent will give. Other threads call `on_call`."""
-        starts = _remote_starts(self._job, hosts, self._agent_command)
+        starts = remote_starts(self._job, hosts, self._agent_command)
         allow_children(len(hosts))
         self._commands = [(start, self._run(start)) for start in starts]
         threading.Thread(target=self._admit_all, args=(on_call,), daemon=True).start()
@@ -61,7 +61,7 @@ class RemoteAgents:
         """(node rank, what happened) for the nodes whose command has ended."""
         for start, child in self._commands:
             if child.code is not None:
-                status = f"{os.path.basename(start.argv[0])} ended with status {child.code}"
+                status = f"{os.path.basename(start.argv[0])} ended with status {signals.shell_status(child.code)}"
                 text = ": ".join([status, *child.streams[1].last_lines()[-1:]])
                 yield from ((rank, text) for rank in start.nodes.values())
 
@@ -131,7 +131,7 @@ def _execute_ignoring_signals(argv: list[str], environ: Mapping[str, str]) -> No
     execute(argv, environ)
 
 
-def _remote_starts(job: Job, hosts: Mapping[int, Host], agent: AgentCommand) -> list[Start]:
+def remote_starts(job: Job, hosts: Mapping[int, Host], agent: AgentCommand) -> list[Start]:
     """`hosts` are by node rank, without this machine."""
     batch = None if job.settings.hostfile else job.situation.batch
     starts = list(named(batch.scheduler).remote_starts(hosts, agent, job.environ) if batch else _ssh(job, hosts, agent))

@@ -28,8 +28,9 @@ def choose_runner(job: Job) -> tuple[Job, Callable[[Job, Supervisor], int] | Non
             return job, None
         raise UserError("several nodes need Linux or macOS; start cpulaunch under torchrun here")
     if outer and not _launches_a_node(job, outer):
-        from cpulaunch.cluster.outer import master_variables
+        from cpulaunch.cluster.outer import claim_master_port, master_variables
 
+        claim_master_port(job, outer)
         if job.settings.ddp and outer.rank == 0 and not job.settings.quiet:
             say(f"{outer.launcher} has already started {outer.world_size} ranks, so --ddp starts no more")
         return job.with_env(master_variables(job, outer)), None

@@ -53,7 +53,8 @@ def connect(rendezvous: Rendezvous) -> StoreConnection:
         )
     else:
         endpoint = rendezvous.host
-    options.update(rendezvous.options, is_host=server is not None)
+    # The handler is a client even beside our server: before torch 2.4 a host would bind the port again.
+    options.update(rendezvous.options, is_host=False)
     if rendezvous.backend == "static":
         _wait_for_nodes(rendezvous, server, deadline)
         options["rank"] = rendezvous.node_rank
@@ -71,7 +72,7 @@ def connect(rendezvous: Rendezvous) -> StoreConnection:
 
 
 def open_server(port: int) -> TCPStore:
-    """A store that listens on `port`, or on a free one for 0. torch's handlers share it (multi_tenant)."""
+    """A store that listens on `port`, or on a free one for 0. torch's static handler shares it (multi_tenant)."""
     return TCPStore("localhost", port, is_master=True, wait_for_workers=False, multi_tenant=port != 0)
 
 
@@ -112,8 +113,14 @@ def _wait_for_store(rendezvous: Rendezvous, deadline: float) -> tuple[str, str]:
 def _wait_for_nodes(rendezvous: Rendezvous, server: TCPStore | None, deadline: float) -> None:
     """torch's static handler only counts. This names who is missing, doubled or misconfigured."""
     if server:
+        server.set("cpulaunch/run-id", rendezvous.run_id)
         server.set("cpulaunch/nodes", str(rendezvous.max_nodes))
     store = server or TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=rendezvous.join_timeout))
+    if (run_id := store.get("cpulaunch/run-id").decode()) != rendezvous.run_id:
+        raise UserError(
+            f"{rendezvous.host}:{rendezvous.port} is the master of another job, with --rdzv-id {run_id}; "
+            "choose another --master-port, or give all nodes of a job the same id"
+        )
     expected = int(store.get("cpulaunch/nodes"))
     if expected != rendezvous.max_nodes:
         raise UserError(
@@ -160,7 +167,7 @@ class Member:
 class Failure:
     status: int
     text: str
-    final: bool  # no restart can mend it
+    final: bool  # no restart can fix it
     lost_nodes: int = 0
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from cpulaunch._hook.rank_checks import EXIT_SOLO
-from cpulaunch.errors import UserError, explained, shown
+from cpulaunch._hook import EXIT_SOLO
+from cpulaunch.errors import DISK_FULL, UserError, explained, shown
 from cpulaunch.launch.execute import execute
 from cpulaunch.launch.job import Job
 from cpulaunch.launch.scripts import Script, Scripts
@@ -23,7 +23,9 @@ from cpulaunch.probe.root import Root
 from cpulaunch.process import signals, tree
 from cpulaunch.process.child import Command, allow_children
 from cpulaunch.process.output import Stream
-from cpulaunch.process.ports import Reservation
+from cpulaunch.process.ports import master_port
+from cpulaunch.settings import Settings
+from cpulaunch.settings.option import split_endpoint
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Connection was likely closed")
 # A rank that fails closes its connections first and exits last, so its peers can die before it does.
@@ -122,7 +124,7 @@ class Ranks:
         environment = job.environment(rank, {**variables, **job.extra_env})
         tag = f"[{number}] " if settings.tag and (group.size if group else len(ranks)) > 1 else ""
         is_shown = settings.show_ranks is None or index in settings.show_ranks
-        logs = _open_logs(settings.log_dir, label, attempt)
+        logs = self._open_logs(label, attempt)
         out, err = (
             Stream(sink if is_shown else None, tag, log) for sink, log in zip((output.stdout, output.stderr), logs)
         )
@@ -130,6 +132,21 @@ class Ranks:
         run = partial(execute, rank.argv, environment, rank, settings.quiet or index > 0)
         # DDP ranks share stdin, as under torchrun: any of them may be at a breakpoint.
         return Command(label, run, (0 if group or index == 0 else None, out, err))
+
+    def _open_logs(self, label: str, attempt: int) -> list[BinaryIO | None]:
+        """For stdout and stderr. They are appended to, so that no run costs an earlier one its log."""
+        if (folder := self._job.settings.log_dir) is None:
+            return [None, None]
+        stem = os.path.join(folder, label.replace(" ", "") + (f".restart{attempt}" if attempt else ""))
+        try:
+            os.makedirs(folder, exist_ok=True)
+            return [open(f"{stem}.{ending}", "ab", buffering=0) for ending in ("out", "err")]
+        except OSError as error:
+            if attempt or error.errno in DISK_FULL:  # nothing that the user has mistyped
+                self._supervisor.output.report_lost_logs(folder, error)
+                return [None, None]
+            cause = explained(error) if isinstance(error, FileNotFoundError) else f"{error.strerror}; choose another"
+            raise UserError(f"--log-dir: cannot write in {shown(folder, 200)}: {cause}") from None
 
     def _error_file(self, number: int) -> str:
         """Where torch's @record writes a traceback. The rank prints it too, so only --log-dir keeps the file."""
@@ -176,28 +193,16 @@ class Ranks:
             self._on_end(self.status)
 
 
-def _open_logs(folder: str | None, label: str, attempt: int) -> list[BinaryIO | None]:
-    """For stdout and stderr. They are appended to, so that no run costs an earlier one its log."""
-    if folder is None:
-        return [None, None]
-    stem = os.path.join(folder, label.replace(" ", "") + (f".restart{attempt}" if attempt else ""))
-    try:
-        os.makedirs(folder, exist_ok=True)
-        return [open(f"{stem}.{ending}", "ab", buffering=0) for ending in ("out", "err")]
-    except OSError as error:
-        cause = explained(error) if isinstance(error, FileNotFoundError) else f"{error.strerror}; choose another"
-        raise UserError(f"--log-dir: cannot write in {shown(folder, 200)}: {cause}") from None
-
-
 def run_on_one_node(job: Job, supervisor: Supervisor) -> int:
     settings, is_ddp = job.settings, job.plan.mode == "ddp"
     run_id = settings.rdzv_id or os.urandom(8).hex()
     if is_ddp and "GLOO_SOCKET_IFNAME" not in {**job.environ, **dict(settings.env)}:
         # Otherwise gloo looks up the host's name, which may not resolve.
         job = job.with_env({"GLOO_SOCKET_IFNAME": "lo" if sys.platform.startswith("linux") else "lo0"})
+    address, wanted_port = _master(settings)
     for attempt in range(settings.max_restarts + 1):
-        with _master_port(settings.master_port) if is_ddp else contextlib.nullcontext(0) as port:
-            address, size = settings.master_addr or LOOPBACK, len(job.plan.ranks)
+        with master_port(wanted_port) if is_ddp else contextlib.nullcontext(0) as port:
+            size = len(job.plan.ranks)
             group = RankGroup(address, port, size, restart_count=attempt, run_id=run_id) if is_ddp else None
             ranks = Ranks(supervisor, job, group, attempt)
             supervisor.signal_job = ranks.scripts.signal
@@ -208,8 +213,9 @@ def run_on_one_node(job: Job, supervisor: Supervisor) -> int:
     return ranks.status or 0
 
 
-def _master_port(wanted: int | None) -> Reservation:
-    try:
-        return Reservation(wanted or 0)
-    except OSError as error:
-        raise UserError(f"--master-port {wanted}: {error.strerror}; leave it out to get a free port") from None
+def _master(settings: Settings) -> tuple[str, int | None]:
+    """As under torchrun, the endpoint of a static rendezvous is where the ranks meet."""
+    endpoint = settings.rdzv_endpoint
+    if endpoint and not endpoint.startswith("/") and (settings.rdzv_backend or "static").lower() == "static":
+        return split_endpoint(endpoint)
+    return settings.master_addr or LOOPBACK, settings.master_port

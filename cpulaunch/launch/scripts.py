@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -16,6 +17,7 @@ from cpulaunch.process import signals, tree
 from cpulaunch.process.child import Command
 
 _RECENT_SECONDS = 5.0
+_POLL_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -84,6 +86,17 @@ class Scripts:
             targets = [pid for child in script.processes for pid in tree.signal_targets(child.pid, snapshot)]
             tree.send([] if had_it else targets, number)
             script.signalled.update(targets)
+            if number in signals.STOP and not any(map(tree.has_torch, targets)):
+                self._supervisor.call_later(_POLL_SECONDS, partial(self._stop_late_training, script, number))
+
+    def _stop_late_training(self, script: Script, number: int) -> None:
+        """A wrapper that was still starting may have swallowed the signal, and would train until it is killed."""
+        targets = {pid for child in script.processes for pid in tree.signal_targets(child.pid)}
+        if training := set(filter(tree.has_torch, targets)):
+            tree.send(training - script.signalled, number)
+            script.signalled |= training
+        elif script in self.running:
+            self._supervisor.call_later(_POLL_SECONDS, partial(self._stop_late_training, script, number))
 
     def _end_grace(self) -> None:
         if self.running:
@@ -96,24 +109,23 @@ class Scripts:
         if script is None:
             return
         script.processes.remove(child)
-        # A shell has no status of its own, if its Python lives on.
-        code = child.code or 0
-        if child is script.first or script.first.was_shell:
-            script.code = code
-        if code and self._outlive_wrappers:
-            self._wait_for_orphans(script, child, -code)
+        # A shell that was killed has no status of its own, if its Python lives on.
+        if child is script.first or script.first.is_signalled_shell:
+            script.code = child.code or 0
+        if self._outlive_wrappers and (child.was_shell or child.pid not in script.signalled):
+            self._wait_for_orphans(script, child)
         if not script.processes:
             self._end(script)
 
-    def _wait_for_orphans(self, script: Script, dead: Child, number: int) -> None:
-        """A wrapper dies of a scheduler's signal at once, while the training behind it is still saving."""
-        if (number not in signals.STOP_OR_WARNING) if dead.was_shell else (dead.pid in script.signalled):
-            return
+    def _wait_for_orphans(self, script: Script, dead: Child) -> None:
+        """A wrapper ends at once on a scheduler's signal, while the training behind it is still saving."""
+        has_failed = dead.is_signalled_shell if dead.was_shell else dead.code
         for orphan, training in self._orphans(script).items():
-            script.processes.append(self._supervisor.adopt(orphan, self._exited))
-            if dead.pid in script.signalled:  # it started a Python just as we looked for one
-                tree.send(set(training) - script.signalled, number)
-        if script.processes and not dead.was_shell:
+            if has_failed or any(map(tree.has_torch, training)):
+                script.processes.append(self._supervisor.adopt(orphan, self._exited))
+                if dead.pid in script.signalled and dead.is_signalled_shell:  # it started a Python as we looked
+                    tree.send(set(training) - script.signalled, -(dead.code or 0))
+        if script.processes and not dead.is_signalled_shell:
             self._supervisor.call_later(2 * SIGNAL_ROUND_SECONDS, partial(self._end_unless_signalled, script))
 
     def _end_unless_signalled(self, script: Script) -> None:
@@ -127,13 +139,13 @@ class Scripts:
         """The processes that have fallen to us, each with the Pythons that train at or below it."""
         snapshot, found = tree.Snapshot(), {}
         other_groups = {other.first.pid for other in self.running if other is not script}
-        for pid in set(snapshot.children(os.getpid())) - self._supervisor.children.keys():
-            try:
-                belongs = os.getsid(pid) == os.getsid(0) and os.getpgid(pid) not in other_groups
-            except OSError:
-                continue
-            if belongs and (training := tree.training_processes(pid, snapshot)):
-                found[pid] = training
+        for pid in snapshot.children(os.getpid(), sparing=self._supervisor.children):
+            training = tree.training_processes(pid, snapshot)
+            with contextlib.suppress(OSError):
+                # A session of its own is a daemon's, unless a wrapper has made it for the training.
+                is_daemon = os.getsid(pid) != os.getsid(0) and not any(map(tree.has_torch, training))
+                if training and not is_daemon and os.getpgid(pid) not in other_groups:
+                    found[pid] = training
         return found
 
     def _end(self, script: Script) -> None:

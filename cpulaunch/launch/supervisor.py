@@ -61,6 +61,10 @@ class Child:
     code: int | None = None  # negative for a signal
     was_shell: bool = False
 
+    @property
+    def is_signalled_shell(self) -> bool:
+        return self.was_shell and -(self.code or 0) in signals.STOP_OR_WARNING
+
 
 def supervise(run: Callable[[Supervisor], int], parts: Sequence[Part] = ()) -> int:
     """Calls `run` in the supervisor, inside the parts, of which the first is the outermost."""
@@ -76,7 +80,7 @@ def supervise(run: Callable[[Supervisor], int], parts: Sequence[Part] = ()) -> i
             code = call()
             supervisor.flush()
             # What a lone script has left in the background stays, as under plain python.
-            left_running = set(tree.Snapshot().children(os.getpid())) - supervisor.children.keys()
+            left_running = tree.Snapshot().children(os.getpid(), sparing=supervisor.children)
             return code
         except LauncherKilled:
             return -signal.SIGKILL

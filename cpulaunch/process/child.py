@@ -119,10 +119,6 @@ def relay_to_child(run: Callable[[socket.socket], int]) -> int:
 
     Each byte on the channel is a signal to this process. The channel ends if this process is killed.
     """
-    # Or a pipe would take the place of a closed stream. These close again at an exec.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(spare)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would discard exit statuses
     tree.rename(tree.LAUNCHER_NAME)
     tree.adopt_orphans()

@@ -161,7 +161,7 @@ class Relay:
         self._selector = selector
         self._open: dict[int, Stream] = {}  # by the descriptor that it is read from
         self._paused: set[int] = set()
-        self._said: set[str] = set()
+        self._has_lost_logs = False
         self._read_at = 0.0
         self.stdout = Sink(1, wake)
         # One for both where they are the same file, so that lines cannot mix.
@@ -233,11 +233,12 @@ class Relay:
             while log and data:
                 data = data[log.write(data) :]
         except OSError as error:
-            folder = os.path.dirname(log.name) if log else ""
-            text = f"cannot write the logs in {shown(folder, 200)}: {error.strerror}; the job goes on without them"
-            if text not in self._said:
-                self._said.add(text)
-                self.say(text)
+            self.report_lost_logs(os.path.dirname(log.name) if log else "", error)
+
+    def report_lost_logs(self, folder: str, error: OSError) -> None:
+        if not self._has_lost_logs:
+            self._has_lost_logs = True
+            self.say(f"cannot write the logs in {shown(folder, 200)}: {error.strerror}; the job goes on without them")
 
     def _close(self, descriptor: int) -> None:
         if descriptor not in self._paused:

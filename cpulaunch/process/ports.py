@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import socket
 import sys
+from collections.abc import Iterator
+
+from cpulaunch.errors import UserError
+
+_LINUX = sys.platform.startswith("linux")
 
 
 def any_address_socket() -> socket.socket:
@@ -36,7 +43,7 @@ class Reservation:
             self.socket.bind(("", 0))
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.port: int = self.socket.getsockname()[1]
-        if not sys.platform.startswith("linux"):
+        if not _LINUX:
             self.socket.close()  # BSD sockets do not share a port that way
 
     def __enter__(self) -> int:
@@ -44,3 +51,36 @@ class Reservation:
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
+
+
+def claim(port: int, rank: str = "") -> socket.socket:
+    """Refuses a port that the user has given to another job, until that job's socket is closed.
+
+    A reservation cannot, since it lets others bind. Nobody listens before a rank has imported torch, and by then
+    both jobs' ranks would join one store. An abstract name is per network, as a port is, and dies with its holder.
+    """
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        if _LINUX:
+            lock.bind(f"\0cpulaunch-port-{port}-{rank}"[:100])
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            lock.close()
+            raise _refused(port, "another job on this node has it") from None
+    return lock
+
+
+@contextlib.contextmanager
+def master_port(wanted: int | None) -> Iterator[int]:
+    """Holds the port for this job alone; a free one unless one is `wanted`."""
+    with claim(wanted) if wanted else contextlib.nullcontext():
+        try:
+            reservation = Reservation(wanted or 0)
+        except OSError as error:
+            raise _refused(wanted or 0, str(error.strerror)) from None
+        with reservation as port:
+            yield port
+
+
+def _refused(port: int, cause: str) -> UserError:
+    return UserError(f"--master-port {port}: {cause}; choose another, or on one node leave it out to get a free port")

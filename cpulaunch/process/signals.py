@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 def named(*names: str) -> frozenset[int]:
     """The numbers of signals such as "SIGTERM", without those that this system lacks."""
-    return frozenset(int(getattr(signal, name)) for name in names if hasattr(signal, name))
+    return frozenset(int(signal.Signals[name]) for name in names if name in signal.Signals.__members__)
 
 
 # These ask a job to end.

@@ -13,6 +13,8 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 
+from cpulaunch._hook import MARKER
+from cpulaunch._hook.safety import MAIN_PID
 from cpulaunch.process import signals
 
 LAUNCHER_NAME = "cpulaunch"  # as `ps` shows it; helpers are cpulaunch-SOMETHING
@@ -22,7 +24,7 @@ _LINUX = sys.platform.startswith("linux")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PF_FORKNOEXEC = 0x40
 _UNKILLABLE_SECONDS = 10.0
-_PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?( \(deleted\))?", re.IGNORECASE)
+_PYTHON = re.compile(r"(platform-)?(python|pypy)[\d.]*([a-z]{1,2}|-dbg)?( \(deleted\))?", re.IGNORECASE)
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"}
 
 
@@ -90,21 +92,21 @@ class Snapshot:
             for pid in psutil.pids():
                 self._scanned.setdefault(parent(pid), []).append(pid)
 
-    def children(self, pid: int) -> list[int]:
+    def children(self, pid: int, sparing: Collection[int] = ()) -> list[int]:
         if self._scanned is not None:
-            return [child for child in self._scanned.get(pid, []) if child != pid]
+            return [child for child in self._scanned.get(pid, []) if child != pid and child not in sparing]
         try:
             threads = os.listdir(f"/proc/{pid}/task")
         except OSError:
             return []
         listed = (int(child) for thread in threads for child in _read(pid, f"task/{thread}/children").split())
-        return [child for child in listed if _stat(child)]
+        return [child for child in listed if child not in sparing and _stat(child)]
 
     def descendants(self, pid: int, sparing: Collection[int] = ()) -> list[int]:
         """Parents before their children. What lies below a spared process is left out with it."""
         found = [pid]
         for member in found:
-            found += [child for child in self.children(member) if child not in sparing]
+            found += self.children(member, sparing)
         return list(dict.fromkeys(found[1:]))
 
 
@@ -139,17 +141,26 @@ def _runs_a_python_script(pid: int) -> bool:
     return bool(_PYTHON.fullmatch(program)) and not forked and not spawned
 
 
+def has_torch(pid: int) -> bool:
+    return "/libtorch" in _read(pid, "maps")
+
+
+def _is_nobodys_helper(pid: int) -> bool:
+    """Whether it is known that what started it had built no model. The hook tells the helpers of one that has."""
+    return MARKER in _read(pid, "maps") and f"\0{MAIN_PID}=" not in "\0" + _read(pid, "environ")
+
+
 def _signs_of_training(pid: int) -> tuple[bool, bool]:
     """Whether it has loaded torch, and whether it handles a signal to save. Every Python handles INT."""
     handled = signal_mask(pid, "SigCgt") & signals.STOP_OR_WARNING - {signal.SIGINT}
-    return "/libtorch" in _read(pid, "maps"), bool(handled)
+    return has_torch(pid), bool(handled)
 
 
 def training_processes(pid: int, snapshot: Snapshot | None = None) -> list[int]:
     """The Pythons at or below `pid` that train: neither their wrappers, nor their workers and helpers.
 
-    A Python is a wrapper if a script below it shows more signs of training, or as many and neither has torch.
-    Another cpulaunch stands for its own job.
+    A Python is a wrapper if a script below it shows more signs of training, or as many while it has itself no
+    torch or no model. Another cpulaunch stands for its own job.
     """
     if name(pid) == LAUNCHER_NAME:
         return [pid]
@@ -159,7 +170,8 @@ def training_processes(pid: int, snapshot: Snapshot | None = None) -> list[int]:
         return below
     own = _signs_of_training(pid)
     signs = {found: (True, True) if is_ours(found) else _signs_of_training(found) for found in below}
-    return [found for found in below if signs[found] > own or (signs[found] == own and not own[0])] or [pid]
+    alike = [found for found in below if signs[found] == own and (not own[0] or _is_nobodys_helper(found))]
+    return [found for found in below if signs[found] > own or found in alike] or [pid]
 
 
 def signal_targets(pid: int, snapshot: Snapshot | None = None) -> list[int]:

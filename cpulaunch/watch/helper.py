@@ -20,7 +20,6 @@ from cpulaunch.launch.job import Job
 from cpulaunch.launch.supervisor import Child, Supervisor
 from cpulaunch.process.child import Command
 from cpulaunch.watch import procfs, terminal
-from cpulaunch.watch.report import report_path_of
 
 _VERDICT_SECONDS = 20.0  # for the verdict and the report, after the job has ended
 
@@ -34,7 +33,11 @@ def watching(job: Job) -> Watching | None:
 
 class Watching:
     def __init__(self, job: Job) -> None:
-        self._report = report_path_of(job)
+        self._report: Path | None = None
+        if job.settings.report:
+            from cpulaunch.watch.report import report_path_of  # slow to import, and the script waits
+
+            self._report = report_path_of(job)
         self._folder = _make_counter_folder()
         self._job_has_ended = False
         self.job = job.with_hook("telemetry", {"folder": str(self._folder)}) if self._folder else job

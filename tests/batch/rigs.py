@@ -69,17 +69,24 @@ class Login:
         except AssertionError:
             pytest.fail(f"{text!r} did not come {count} times in:\n{self.log}")
 
-    def slow_example(self):
-        """A wrapper that slows the example until it has been stopped twice, however busy the machine."""
-        return write(
-            self.folder / "train.sh",
-            f"""
-            #!/bin/bash
-            trained=$(grep ': steps ' log | grep -cvE 'steps ([0-9]+) to \\1 ')
-            [ "$trained" -ge 2 ] && pause=0 || pause=0.2
-            {sys.executable} {EXAMPLE} --steps {STEPS} --pause $pause
+    def train_across_two_walltimes(self, *flags):
+        """Returns the job's id, once the example has been stopped twice and has then finished.
+
+        The warning comes a few seconds after the start, and twice as late after each run that had no time to train.
+        """
+        write(
+            self.folder / "pace.sh",
+            """
+            trained=$(grep ': steps ' log | grep -cvE 'steps ([0-9]+) to \\1 ') || true
+            runs=$(grep -c 'restart .* of at most' log) || true
+            export PAUSE=$((trained < 2 ? 2 : 0))
+            export CPULAUNCH_MARGIN=$((trained < 2 ? 300 - (20 << (runs - trained)) : 60))
             """,
         )
+        script = write(self.folder / "train.sh", f"{sys.executable} {EXAMPLE} --steps {STEPS} --pause $PAUSE\n")
+        job = self.batch(*flags, "--walltime", "5m", "--requeue", "9", "--setup", f". {self.folder}/pace.sh", script)
+        self.wait_for_log(f"to {STEPS} of", seconds=780)
+        return job
 
 
 def _tensor_bytes(checkpoint):

@@ -29,9 +29,9 @@ def wait_until_gone(login, job):
     wait_for(lambda: login.attempt("qstat", "-j", job).returncode, pause=0.5)
 
 
+@pytest.mark.timeout(900)
 def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
-    job = login.batch(*TWO_NODES, "--walltime", "60s", "--margin", "40", "--requeue", "9", login.slow_example())
-    login.wait_for_log(f"to {rigs.STEPS} of", seconds=330)
+    job = login.train_across_two_walltimes(*TWO_NODES)
     wait_until_gone(login, job)
     rigs.assert_weights_of_an_uninterrupted_run(login)
 

@@ -1,7 +1,8 @@
-"""When a chain of runs goes on and when it ends, on stand-in schedulers and with real processes."""
+"""When a chain of runs goes on and when it ends, on mock schedulers and with real processes."""
 
 import json
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -228,6 +229,26 @@ def test_a_record_of_another_version_is_named(torque):
     torque.start()
     assert torque.finish() == 2
     assert f"{record} is damaged or from another version" in torque.output
+
+
+def test_a_record_of_the_first_release_is_found_and_read(torque):
+    """The file and its name are as 7c5b1b5 left them for job 1.head, after 3 restarts of 2 ranks."""
+    source = "import os; print('run', os.environ['CPULAUNCH_RESTART_COUNT'], 'of', os.environ['WORLD_SIZE'])"
+    submit(torque, "--requeue", "5", "--ddp", "1", source=source)
+    shutil.copytree(Path(__file__).with_name("format1"), torque.folder / ".local/state/cpulaunch/jobs")
+    torque.start()
+    assert (torque.finish(), torque.output.count("run 3 of 2")) == (0, 2), torque.output
+
+
+@pytest.mark.parametrize("ranks", [[], ["--ddp", "2"]])
+def test_quit_has_its_grace_and_ends_the_chain(torque, ranks):
+    source = SAVES_ON_WARNING.replace("sys.exit(0)", "time.sleep(1); note('whole'); sys.exit(0)")
+    source = source.replace('open("ready", "w").close()', "note('up')")
+    submit(torque, "--requeue", "5", "--env", "HANDLES=SIGQUIT", *ranks, source=source)
+    job, count = torque.start(), len(ranks) or 1
+    wait_for(lambda: events(torque) == ["up"] * count)
+    job.send_signal(signal.SIGQUIT)
+    assert (torque.finish(), events(torque).count("whole"), torque.queued()) == (0, count, [])
 
 
 def test_should_stop_works_in_a_python_without_cpulaunch(torque):

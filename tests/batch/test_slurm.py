@@ -35,9 +35,9 @@ def final_record(login, job):
     return login.run("scontrol", "show", "job", job)
 
 
+@pytest.mark.timeout(900)
 def test_two_nodes_cross_two_walltimes_and_end_with_the_same_weights(login):
-    job = login.batch(*TWO_NODES, "--walltime", "1m", "--margin", "40", "--requeue", "9", login.slow_example())
-    login.wait_for_log(f"to {rigs.STEPS} of", seconds=330)
+    job = login.train_across_two_walltimes(*TWO_NODES)
     assert "JobState=COMPLETED" in final_record(login, job)
     rigs.assert_weights_of_an_uninterrupted_run(login)
 

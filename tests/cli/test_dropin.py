@@ -70,7 +70,7 @@ def test_they_mix_with_ours():
         "--tee 3",
         "-r 0:1,1:2",
         "--ccl-worker-count 4",
-        "--signals-to-handle SIGWINCH",
+        "--signals-to-handle SIGKILL",
         "--ninstances 2 --latency-mode",
     ],
 )

@@ -56,10 +56,12 @@ def test_a_torchrun_line(tmp_path, target):
 
 
 SHOWS_ITS_PLACE = """
-import json, os, sys
+import json, os, re, sys
 names = [f"{group}{name}" for group in ("", "LOCAL_", "GROUP_", "ROLE_") for name in ("RANK", "WORLD_SIZE")]
 names += ["ROLE_NAME", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT", "WRAPPED", *sys.argv[2:]]
 seen = {"args": sys.argv[1:], "module": bool(__spec__), **{name: os.environ.get(name) for name in names}}
+seen["set"] = sorted(name for name in os.environ if re.search("RANK$|WORLD_SIZE|^ROLE|^MASTER|^TORCHELASTIC", name))
+seen["unbuffered"], seen["path"] = sys.stdout.write_through, os.path.relpath(sys.path[0])
 with open(f"{os.getpid()}.json", "w") as file:
     json.dump(seen, file)
 """
@@ -88,6 +90,8 @@ def test_the_same_lines_give_ranks_the_same_under_torchrun(tmp_path):
             (f"--rdzv-endpoint 127.0.0.1:{other_port} job.py - MASTER_PORT MASTER_ADDR", {}),
             ("job.py", {"PET_NPROC_PER_NODE": "3", "PET_ROLE": "r", "PET_MAX_RESTARTS": "1"}),
             ("--nproc-per-node 2 job", {"PET_NPROC_PER_NODE": "3", "PET_MODULE": "1", "PET_STANDALONE": "1"}),
+            ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --nnodes 1 --nproc_per_node 2 job.py", {}),
+            (f"--nproc-per-node 1 --no-python {sys.executable} -u job.py --nnodes 3", {}),
             ("--nnodes 1:1 job.py", {"PYTHON_EXEC": str(wrapper)}),
         ]
     cases = {"ours": [], "theirs": []}

@@ -109,6 +109,29 @@ def test_nothing_outlives_a_killed_head(runs, spread):
     runs.expect_no_survivors()
 
 
+def test_the_helpers_are_few_and_a_killed_one_is_named(runs, spread):
+    runs.script(WAITS)
+    (runs.folder / "nodes").write_text("n1\nn2\n")
+    job = {"PBS_JOBID": "7.server", "PBS_NUM_PPN": "1", "PBS_NODEFILE": "nodes"}
+    run = spread("n1\nn2\n", "--requeue", "1", "--watch", "--ddp", env=job)
+    rank, _ = runs.value("rank0"), runs.value("rank1")
+
+    def helpers():
+        below = psutil.Process(run.process.pid).children(recursive=True)
+        return sorted((process for process in below if process.pid != rank["pid"]), key=psutil.Process.name)
+
+    wait_for(lambda: helpers()[0].name() == "cat", "the signal detector")
+    names = ["cat", "cpulaunch-rdzv", "cpulaunch-super", "cpulaunch-watch", "ssh"]
+    assert [process.name() for process in helpers()] == names
+    _, rendezvous, _, _, ssh = helpers()
+    ssh.kill()
+    wait_for(lambda: "the output of n2 is lost from here on: ssh ended with status 137" in run.errors, runs.errors)
+    rendezvous.kill()
+    assert run.status() == 1
+    assert "the rendezvous process on n1 died" in run.errors or "lost the master" in run.errors
+    runs.expect_no_survivors()
+
+
 def test_a_node_that_is_cut_off_is_named_and_stops_by_itself(runs, hosts, spread):
     runs.script(WAITS)
     run = spread("n1\nn2\n", "--node-timeout", "8s")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cpulaunch.cluster import transports
+from cpulaunch.cluster import remote
 from cpulaunch.cluster.job_plan import describe
 from cpulaunch.cluster.layout import rendezvous_from
 from cpulaunch.errors import UserError
@@ -97,7 +97,7 @@ def starts(name, hosts, environ):
 
     if name == "ssh":
         job = prepare(Settings(ssh="/bin/true"), None, environ)
-        return transports.remote_starts(job, hosts, agent)
+        return remote.remote_starts(job, hosts, agent)
     return list(named(name).remote_starts(hosts, agent, environ))
 
 

@@ -86,3 +86,11 @@ def test_an_elastic_job_grows_for_a_newcomer_and_goes_on_without_it(runs, hosts)
     assert second.status() == 143
     assert runs.value("n1-2")["WORLD_SIZE"] == "1"
     first.succeeds()
+
+
+def test_a_node_does_not_join_another_jobs_master(runs, hosts):
+    runs.script(WAITS)
+    runs.launch(*STATIC, 29617, "--node-rank", 0, "--rdzv-id", "first", "job.py", on=hosts.enter("n1"))
+    other = runs.launch(*STATIC, 29617, "--node-rank", 1, "--rdzv-id", "second", "job.py", on=hosts.enter("n2"))
+    assert other.status() == 1
+    assert "n1:29617 is the master of another job, with --rdzv-id first" in other.last_line

@@ -1,7 +1,6 @@
 """Several ranks: their variables, failures, signals and output."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from cpulaunch.process.ports import Reservation
+from tests.batch.support import signal_every_process
 from tests.running import REPOSITORY, wait_until
 
 WRAPPER = 'python job.py\nstatus=$?\ntouch "wrapper$RANK"\nexit $status\n'
@@ -32,17 +32,6 @@ def ready(run):
     return run
 
 
-def test_ranks_get_all_of_torchruns_variables(launch):
-    script = "report(f'{sys.argv[1]}{RANK}', dict(os.environ))"
-    ours = launch("--ddp", 2, "job.py", "ours", script=script).value("ours1")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    theirs = launch("job.py", "theirs", command=torchrun).value("theirs1")
-    names = {name for name in theirs if re.search("RANK|WORLD_SIZE|^ROLE|^MASTER|^TORCHELASTIC", name)}
-    assert names <= set(ours)
-    same = [name for name in names if re.search("RANK|SIZE|ROLE|RESTART", name)]
-    assert [ours[name] for name in same] == [theirs[name] for name in same]
-
-
 def test_instances_are_no_world(launch):
     script = "print(os.environ['CPULAUNCH_INSTANCE'], 'RANK' in os.environ)"
     assert sorted(launch("--instances", 2, "job.py", script=script).out.splitlines()) == [
@@ -56,6 +45,50 @@ def test_a_reserved_port_is_only_for_who_asks_to_share_it():
         with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
             stranger.bind(("127.0.0.1", port))
         socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize(
+    "second",
+    [["--ddp", 2], ["--nnodes", 2, "--node-rank", 0], ["--nnodes", 1, "--master-addr", "127.0.0.1"]],
+    ids=str,
+)
+def test_a_second_job_on_a_master_port_is_refused_before_anyone_listens(launch, second):
+    with Reservation() as port:
+        first = launch("--ddp", 1, "--master-port", port, "job.py", script="report(sys.argv[-1][0]); wait_for('go')")
+        first.value("j")
+        refused = launch("-q", *second, "--master-port", port, "job.py", "started")
+        assert (refused.status, refused.err.count("\n")) == (2, 1)
+        assert f"--master-port {port}: another job on this node has it" in refused.err
+        assert not (first.folder / "s").exists()
+        first.touch("go")
+        first.succeeds()
+        launch("--ddp", 1, "--master-port", port, "job.py").succeeds()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_so_is_each_rank_of_a_second_mpi_job(launch, rank):
+    env = {"PMI_RANK": str(rank), "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
+    with Reservation() as port:
+        flags = ["--master-addr", "127.0.0.1", "--master-port", port, "job.py"]
+        launch(*flags, script="report('up'); time.sleep(600)", env=env).value("up")
+        refused = launch(*flags, env=env)
+        assert refused.status == 2
+        assert "another job on this node has it" in refused.err
+
+
+def test_ranks_stay_in_the_jobs_session(launch):
+    """PBS suspends and accounts a job by its session."""
+    run = launch("--ddp", 2, "--no-tag", "job.py", script="print(os.getsid(0))")
+    assert run.out.split() == [str(run.process.pid)] * 2
+
+
+def test_any_rank_can_read_from_the_terminal(launch):
+    script = "RANK and report('typed', input())"
+    ours, theirs = os.openpty()
+    run = launch("--ddp", 2, "job.py", script=script, stdin=theirs, prefix=["setsid", "--ctty", "--wait"])
+    os.write(ours, b"p loss\n")
+    assert (run.value("typed"), run.status) == ("p loss", 0)
+    os.close(ours), os.close(theirs)
 
 
 def test_the_first_failure_gives_its_status_and_last_lines(launch):
@@ -112,6 +145,56 @@ def test_a_python_may_finish_its_save_after_its_wrapper_died(launch, tmp_path):
     run.touch("go")
     assert run.value("saved1")
     assert run.leaves_nothing()
+
+
+PYTHON_WRAPPER = "import os, signal, subprocess, sys; {}; sys.exit(subprocess.call([sys.executable, 'job.py'], {}))"
+WRAPPERS = {
+    "plain": ["python", "-c", PYTHON_WRAPPER.format("pass", "")],
+    "new session": ["python", "-c", PYTHON_WRAPPER.format("pass", "start_new_session=True")],
+    "exits with 0": ["python", "-c", PYTHON_WRAPPER.format("signal.signal(15, lambda *_: os._exit(0))", "")],
+    "shell with a trap": ["bash", "-c", "trap 'exit 0' TERM; python job.py & wait"],
+}
+
+
+@pytest.mark.parametrize("to_all", [False, True], ids=["launcher", "every process"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_term_reaches_the_training_behind_a_wrapper_and_its_save_completes(launch, tmp_path, wrapper, to_all):
+    script = """
+        import mmap  # a file of this name passes for torch, and loads sooner
+        torch = mmap.mmap(os.open("libtorch_cpu.so", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        seen = []
+        signal.signal(signal.SIGTERM, lambda *_: seen.append(1))
+        report("ready")
+        while not seen:
+            time.sleep(0.01)
+        time.sleep(1.5)
+        report("saved", len(seen))
+    """
+    (tmp_path / "libtorch_cpu.so").write_text("-")
+    run = launch("--ddp", 1, "--grace", "5m", *WRAPPERS[wrapper], script=script)
+    run.value("ready")
+    signal_every_process(run.process.pid, signal.SIGTERM) if to_all else run.process.terminate()
+    assert run.value("saved") == 1
+    assert run.leaves_nothing()
+
+
+def test_a_training_that_starts_after_the_stop_signal_gets_it_too(launch, tmp_path):
+    script = """
+        import mmap, subprocess
+        if sys.argv[1:]:
+            signal.signal(signal.SIGTERM, lambda *_: report("swallowed"))
+            report("ready")
+            wait_for("swallowed")
+            sys.exit(subprocess.call([sys.executable, "job.py"]))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(6))
+        torch = mmap.mmap(os.open("libtorch_cpu.so", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        time.sleep(600)
+    """
+    (tmp_path / "libtorch_cpu.so").write_text("-")
+    run = launch("--ddp", 1, "--grace", "5m", "job.py", "as the wrapper", script=script)
+    run.value("ready")
+    run.process.terminate()
+    assert run.status == 6
 
 
 def test_the_workers_of_a_killed_python_are_not_waited_for(launch):

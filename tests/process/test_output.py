@@ -21,7 +21,7 @@ def test_lines_of_two_nodes_are_not_mixed(capfd):
         while selector.get_map():
             for key, _ in selector.select():
                 key.data()
-            assert relay.tend() == math.inf  # half a line waits for its end
+            assert relay.poll() == math.inf  # half a line waits for its end
     assert [node.wait() for node in nodes] == [0, 0]
     wait_until(lambda: not relay.backlog)
     assert sorted(capfd.readouterr().out.split()) == ["aa"] * 3 + ["bb"] * 3

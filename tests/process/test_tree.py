@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from cpulaunch._hook import MARKER
 from cpulaunch.process import tree
-from tests.running import wait_until
+from tests.running import REPOSITORY, wait_until
 
 # Each level takes the first list of traits, and starts the next. Mapping a file is quicker than importing torch.
 LEVEL = """
@@ -19,6 +20,10 @@ if __name__ == "__main__":
     traits, *rest = sys.argv[1:]
     if "torch" in traits:
         library = mmap.mmap(os.open("libtorch_cpu.so", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+    if "hook" in traits:
+        marker = mmap.mmap(os.open(os.environ["MARKER"], os.O_RDONLY), 0, prot=mmap.PROT_READ)
+    if "model" in traits:
+        os.environ["CPULAUNCH_MAIN_PID"] = str(os.getpid())
     if "handler" in traits:
         signal.signal(signal.SIGTERM, print)
     if "launcher" in traits:
@@ -38,7 +43,8 @@ def nested(folder, *levels):
     (folder / "level.py").write_text(LEVEL)
     (folder / "libtorch_cpu.so").write_text(json.dumps(levels))
     command = [sys.executable, "level.py", *levels]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, start_new_session=True) as top:
+    env = {**os.environ, "MARKER": f"{REPOSITORY}/cpulaunch{MARKER}"}
+    with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, start_new_session=True) as top:
         try:
             yield [int(top.stdout.readline()) for _ in levels]
         finally:
@@ -54,6 +60,8 @@ def nested(folder, *levels):
         (["plain", "handler", "torch spawn", "handler"], 2),  # with a log uploader
         (["torch", "torch handler"], 1),
         (["torch", "torch"], 0),  # compile workers
+        (["torch hook handler", "torch hook handler model"], 1),  # accelerate launch, under --requeue
+        (["torch hook handler model", "torch hook handler model"], 0),  # Lightning's own ranks
         (["handler", "plain"], 0),
         (["plain", "launcher", "torch handler"], 1),
     ],
