@@ -86,7 +86,9 @@ class Contention:
 
     def _hold_idle_team(self, released: _thread.LockType) -> None:
         """GNU OpenMP reads its spin count once, but all but stops spinning while it has more threads than
-        CPUs. A sleeping team gives it those, and goes when the thread that made it ends."""
+        CPUs. A sleeping team gives it those, and goes when the thread that made it ends.
+
+        `scripts/benchmark contention` measures the gain."""
         import ctypes
 
         with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:

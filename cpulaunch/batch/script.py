@@ -69,6 +69,7 @@ def render(
     python_folder: str,
     setup: Sequence[str] = (),
     log: str | None = None,
+    apptainer: str | None = None,
 ) -> bytes:
     if request.array and not scheduler.array_variable:
         raise UserError(f"--array: {scheduler.title} has no job arrays; ask for --nodes {request.array} instead")
@@ -85,6 +86,8 @@ def render(
         *([f'export {ARRAY_TASK}="${scheduler.array_variable}/{request.array}"'] if request.array else []),
         f"cd {quoted(directory)} || exit",
         f'export PATH={quoted(python_folder)}:"$PATH"',
+        # Last, so that a `module load` wins.
+        *([f'PATH="$PATH":{quoted(os.path.dirname(apptainer))}'] if apptainer else []),
         # Not a directive: each scheduler has its own patterns and quoting for that path.
         *([f"exec >>{quoted(log)} 2>&1"] if log else []),
     ]
@@ -150,6 +153,7 @@ def compose(
         python_folder=folder,
         setup=setup,
         log=log,
+        apptainer=which(words[0], os.environ) if image else None,
     )
 
 
