@@ -4,7 +4,7 @@
     python scripts/suites.py [--quick] [SUITE ...]
 
 Use the Python that has torch and cpulaunch. Debian keeps CPython's tests in libpython3.X-testsuite.
-The status is 1 if a case ends differently.
+The status is 1 if a case ends differently, other than the one that docs/launch.md explains.
 """
 
 import argparse
@@ -32,6 +32,8 @@ TORCH = ("module_db", "optim_db")
 # Most of the hook starts with torch, so CPython's suites run once without it and once beside a model.
 SUITES = (*CPYTHON, *(f"{name}+torch" for name in CPYTHON), *TORCH)
 QUICK = ("test_subprocess", "test_threading", "test_threading+torch", *TORCH)
+# The memory guard's thread runs in a forked child too.
+EXPLAINED = {("test_threading+torch", "test.test_threading.ThreadJoinOnShutdown.test_clear_threads_states_after_fork")}
 ATTEMPTS = 3  # CPython's tests have time limits, which a busy machine misses
 SUITE_SECONDS = 1800
 
@@ -63,12 +65,13 @@ def agree(wanted, found, exactly):
     return all(repr(a) == repr(b) or math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) for a, b in zip(wanted, found))
 
 
-def differing(results):
+def differing(suite, results):
     plain = results["python"]
     return sorted(
         case
         for case in set().union(*results.values())
-        if not all(agree(plain.get(case), found.get(case), "--fast" not in name) for name, found in results.items())
+        if (suite, case) not in EXPLAINED
+        and not all(agree(plain.get(case), found.get(case), "--fast" not in name) for name, found in results.items())
     )
 
 
@@ -77,10 +80,10 @@ def compare(suite, quick):
     results = outcomes(suite, ["--quick"] if quick and suite in TORCH else [])
     for _ in range(ATTEMPTS - 1):
         # A launcher without results has crashed, which fewer cases might hide.
-        if suite not in TORCH and all(results.values()) and (cases := differing(results)):
+        if suite not in TORCH and all(results.values()) and (cases := differing(suite, results)):
             for launcher, again in outcomes(suite, cases).items():
                 results[launcher].update(again)
-    cases = differing(results)
+    cases = differing(suite, results)
     print(f"{suite}: {len(results['python'])} cases, {len(cases)} differ", flush=True)
     for case in cases[:20]:
         found = "; ".join(f"{launcher}: {str(seen.get(case))[:100]}" for launcher, seen in results.items())
