@@ -208,7 +208,12 @@ THREAD_HAS_KEY = "torch:_C._dispatch_tls_is_dispatch_key_included"
 FORWARD_AD_LEVEL = "torch.autograd.forward_ad:_current_level"  # -1 outside dual_level()
 SET_FRAME_COMPILER = "torch:_C._dynamo.eval_frame.set_eval_frame"
 ATTENTION_BACKEND = "torch:_fused_sdp_choice"
+PACKED_PROJECTION = "torch.nn.functional:_in_projection_packed"
 BACKWARD_KEEPS_GRAPH = "torch:_C._autograd._get_current_graph_task_keep_graph"
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
 
 
 def plain_dispatch() -> tuple[Any, Any]:

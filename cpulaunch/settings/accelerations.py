@@ -22,6 +22,8 @@ FAST = (
     "fast_rnn",
     "fast_softmax",
     "fast_gelu",
+    "fast_clipping",
+    "fast_indexing",
     "shm_allreduce",
 )
 
@@ -39,11 +41,13 @@ class Accelerations:
     fast_transposes: bool | None = option(None, switch, "Copy transposed and channels-last tensors in blocks.")
     fast_batches: bool | None = option(None, switch, "Fetch a batch at once from a dataset of tensors or arrays.")
     fast_dropout: bool | None = option(None, switch, "Draw dropout's masks on all threads, and keep none.")
-    fast_attention: bool | None = option(None, switch, "Compute attention with dropout in cache-sized blocks.")
+    fast_attention: bool | None = option(None, switch, "Compute attention in cache-sized blocks.")
     fast_rnn: bool | None = option(None, switch, "Run each GRU, RNN or LSTM layer as one operator.")
     fast_softmax: bool | None = option(None, switch, "Fuse log-softmax and cross-entropy over many classes.")
     fast_gelu: bool | None = option(None, switch, "Compute GELU in one pass, also where it is written out by hand.")
     shm_allreduce: bool | None = option(None, switch, "Sum the gradients of a node's ranks in shared memory.")
+    fast_clipping: bool | None = option(None, switch, "Take the norms of clip_grad_norm_ on all threads.")
+    fast_indexing: bool | None = option(None, switch, "Sum rows by index in one pass, as graph networks do.")
     bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
     compile: bool = option(False, switch, "Run the model through torch.compile.")
     ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")

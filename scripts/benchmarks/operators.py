@@ -45,6 +45,36 @@ def cross_entropy(rows, classes):
     return given(partial(F.cross_entropy, target=torch.randint(classes, (rows,))), (rows, classes))
 
 
+def multihead(batch, length, width):
+    module = nn.MultiheadAttention(width, 4, batch_first=True)
+    forward, inputs = given(lambda x: module(x, x, x, need_weights=False)[0], (batch, length, width))
+    return forward, [*inputs, *module.parameters()]
+
+
+def padding(batch, steps, width):
+    lengths = torch.linspace(steps, steps / 4, batch).long()
+    pack = partial(nn.utils.rnn.pack_padded_sequence, lengths=lengths)
+    return given(lambda x: nn.utils.rnn.pad_packed_sequence(pack(x))[0], (steps, batch, width))
+
+
+def clipping(*sizes):
+    parameters = [torch.empty(size, requires_grad=True) for size in sizes]
+    for parameter in parameters:
+        parameter.grad = torch.randn(parameter.shape)
+    return partial(nn.utils.clip_grad_norm_, parameters, 1e9), []
+
+
+def messages(nodes, edges, width, scatter):
+    start, end = torch.randint(nodes, (2, edges))
+
+    def summed(x):
+        if scatter:
+            return torch.zeros_like(x).scatter_add_(0, end[:, None].expand(-1, width), x.index_select(0, start))
+        return torch.zeros_like(x).index_add_(0, end, x[start])
+
+    return given(summed, (nodes, width))
+
+
 class Gelu(nn.Module):
     def forward(self, x):
         return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
@@ -68,6 +98,17 @@ CASES = {
     "attention, 1 × 8 × 1024 × 128, no dropout, causal, grouped": lambda: attention(
         1, 8, 1024, 128, 2, is_causal=True, enable_gqa=True
     ),
+    "attention, 64 × 3 × 49 × 16, no dropout": lambda: attention(64, 3, 49, 16),
+    "attention, 8 × 12 × 197 × 64, no dropout": lambda: attention(8, 12, 197, 64),
+    "attention, 2 × 2 × 16 × 16, no dropout": lambda: attention(2, 2, 16, 16),
+    "attention, 2 × 2 × 8 × 16": lambda: attention(2, 2, 8, 16, dropout_p=0.1),
+    "attention, 64 × 8 × 4 × 32": lambda: attention(64, 8, 4, 32, dropout_p=0.1),
+    "attention, nn.MultiheadAttention, 32 × 48 × 128": lambda: multihead(32, 48, 128),
+    "rnn, packing and padding, 32 × 60 × 256": lambda: padding(32, 60, 256),
+    "rnn, packing and padding, 4 × 8 × 16": lambda: padding(4, 8, 16),
+    "rnn, LSTM, batch 1, 8 steps, 512 units": lambda: recurrent(nn.LSTM, 1, 8, 512),
+    "rnn, LSTM, batch 4, 5 steps, 16 units": lambda: recurrent(nn.LSTM, 4, 5, 16),
+    "rnn, GRU, batch 1, 4 steps, 512 units": lambda: recurrent(nn.GRU, 1, 4, 512),
     "rnn, GRU, batch 32, 100 steps, 256 units": lambda: recurrent(nn.GRU, 32, 100, 256),
     "rnn, GRU, batch 1, 20 steps, 64 units": lambda: recurrent(nn.GRU, 1, 20, 64),
     "rnn, GRU, batch 64, 4 steps, 1024 units": lambda: recurrent(nn.GRU, 64, 4, 1024),
@@ -84,19 +125,26 @@ CASES = {
     "gelu, tanh, 1024 × 1024": lambda: given(partial(F.gelu, approximate="tanh"), (1024, 1024)),
     "gelu, erf, 1024 × 1024": lambda: given(F.gelu, (1024, 1024)),
     "gelu, erf, 256 × 256": lambda: given(F.gelu, (256, 256)),
+    "clipping, 40 × 150,000 and 60 × 384": lambda: clipping(*[150_000] * 40, *[384] * 60),
+    "clipping, 50,000 and 5 × 100": lambda: clipping(50_000, *[100] * 5),
+    "indexing, index_add, 80,000 × 128": lambda: messages(10_000, 80_000, 128, False),
+    "indexing, scatter_add, 80,000 × 128": lambda: messages(10_000, 80_000, 128, True),
+    "indexing, scatter_add, 10,000 × 16": lambda: messages(2700, 10_000, 16, True),
 }
 
 
 def race(forward, inputs):
     """The median seconds of torch's and of ours."""
     gradient, times = torch.ones_like(forward()), ([], [])
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # the first suffers less from load
     end = time.perf_counter() + SECONDS_A_CASE
     while time.perf_counter() < end or len(times[0]) < LEAST_TURNS:
         for taken, context in zip(times, (mock.patch.object(calls, "_is_plain_thread", bool), nullcontext())):
             with context:
-                start = time.perf_counter()
-                torch.autograd.grad(forward(), inputs, gradient)
-                taken.append(time.perf_counter() - start)
+                start, output = clock(), forward()
+                if inputs:
+                    torch.autograd.grad(output, inputs, gradient)
+                taken.append(clock() - start)
     return map(statistics.median, times)
 
 

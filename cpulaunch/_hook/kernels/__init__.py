@@ -1,7 +1,7 @@
 """Faster replacements for torch's CPU operators.
 
 A flag `--fast-NAME` switches on the module NAME, by its `install()`, once torch is imported. What the modules share is
-in calls.py (which calls are ours, and their derivatives), streams.py (random numbers) and native.py (the C sources).
+in calls.py (which calls are ours, and their derivatives), streams.py (random numbers) and native.py with build.py (C).
 """
 
 from __future__ import annotations

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_internals import ATTENTION_BACKEND, never_compiled, resolve
+from ..patching import patch
+from ..torch_internals import ATTENTION_BACKEND, PACKED_PROJECTION, never_compiled, resolve
 from . import native, streams
 from .calls import gradients_of, ordinary, ordinary_backward, replace, torchs_own
 
@@ -20,6 +21,7 @@ _BLOCKED = 1  # SDPBackend.FLASH_ATTENTION
 _BLOCK = 64  # queries, as in attention.c
 _WIDEST_VECTOR = 16
 _PARALLEL_FROM = 16384  # scores
+_APART_FROM = 32768  # elements of the keys
 # Beyond these, torch's blocks are the better ones.
 FEWEST_QUERIES, MOST_KEYS = 16, 2048
 
@@ -33,6 +35,19 @@ class _Options(NamedTuple):
 
 def install() -> None:
     replace(_OPERATOR, _attention)
+    patch("kernels", PACKED_PROJECTION, _projecting_apart)
+
+
+def _projecting_apart(project: Any) -> Any:
+    """nn.MultiheadAttention makes queries, keys and values in one product, and pays a dozen copies to part them."""
+
+    def apart(q: Any, k: Any, v: Any, w: Any, b: Any = None) -> Any:
+        if k is v and ordinary(q, k, w, b) and k.numel() >= _APART_FROM and torch.is_grad_enabled():
+            shared = k.contiguous()
+            return project(shared if q is k else q, shared, shared.view_as(k), w, b)  # three products, as v is not k
+        return project(q, k, v, w, b)
+
+    return apart
 
 
 def _attention(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -19,23 +20,26 @@ def install() -> None:
     replace("aten::dropout_", _dropout_in_place)
 
 
-def _is_ours(x: Any, p: float, train: bool) -> bool:
-    return (
-        train
-        and 0 < p < 1
-        and ordinary(x)
-        and x.numel() >= (1 if streams.is_own() else SMALLEST)
-        and native.load("dropout") is not None
-    )
-
-
 def _dropout(x: Any, p: float, train: bool) -> Any:
-    return _Dropout.apply(x, p, streams.next_seed(), None) if _is_ours(x, p, train) else NotImplemented
+    if not (train and 0 < p < 1 and ordinary(x) and x.numel() >= (1 if streams.is_own() else SMALLEST)):
+        return NotImplemented
+    if native.load("dropout"):
+        return _Dropout.apply(x, p, streams.next_seed(), None)
+    return x * _factors_from_numpy(x, p) if "numpy" in sys.modules else NotImplemented
 
 
 def _dropout_in_place(x: Any, p: float, train: bool) -> Any:
+    dropped = _dropout(x, p, train)
     # Through copy_, so that torch makes its checks of a write, and rebases the views.
-    return x.copy_(_Dropout.apply(x, p, streams.next_seed(), None)) if _is_ours(x, p, train) else NotImplemented
+    return dropped if dropped is NotImplemented else x.copy_(dropped)
+
+
+def _factors_from_numpy(x: Any, p: float) -> Any:
+    """For hosts with no compiler. The draws are serial, as torch's are, but several times faster."""
+    factors, bits = torch.empty_like(x), sys.modules["numpy"].random.SFC64(streams.next_seed())
+    draws = torch.frombuffer(bits.random_raw(x.numel() // 2 + 1), dtype=torch.int32)
+    kept = draws.as_strided(x.shape, factors.stride()) >= int(p * 2**32) - 2**31
+    return factors.copy_(kept).div_(1 - p)
 
 
 class _Dropout(torch.autograd.Function):  # type: ignore[misc]

@@ -42,26 +42,30 @@ static __attribute__((noinline, noclone, unused)) void multiply(i64 m, i64 n, i6
             }
 }
 
+INLINE void transpose_tile(i64 rows, i64 columns, const float *from, i64 from_row, float *to, i64 to_row, i64 length,
+                           float scale) {
+    const ints zip = ((ints)LANES >> 1) + ((ints)LANES & 1) * WIDTH;
+    floats tile[WIDTH], zipped[WIDTH];
+    UNROLLED for (int x = 0; x < WIDTH; x++)
+        tile[x] = x < rows ? scale * load_some(from + x * from_row, columns, 0) : splat(0);
+    UNROLLED for (int stage = 1; stage < WIDTH; stage *= 2) {
+        UNROLLED for (int x = 0; x < WIDTH; x++)
+            zipped[x] = __builtin_shuffle(tile[x / 2], tile[(x + WIDTH) / 2], zip + x % 2 * (WIDTH / 2));
+        UNROLLED for (int x = 0; x < WIDTH; x++) tile[x] = zipped[x];
+    }
+    UNROLLED for (int y = 0; y < WIDTH; y++) if (y < columns) store_some(to + y * to_row, length, tile[y]);
+}
+
 /* to[j, i] = scale * from[i, j]. Each row of `to` gets `length` elements, which are 0 from `rows` on. */
 static __attribute__((noinline, noclone, unused)) void transpose(i64 rows, i64 columns, const float *from, i64 from_row,
                                                                  float *to, i64 to_row, i64 length, float scale) {
-    const ints zip = ((ints)LANES >> 1) + ((ints)LANES & 1) * WIDTH;
     for (i64 i = 0; i < length; i += WIDTH)
         for (i64 j = 0; j < columns; j += WIDTH) {
-            if (i + WIDTH > rows || j + WIDTH > columns) {
-                for (i64 y = j; y < MIN(j + WIDTH, columns); y++)
-                    for (i64 x = i; x < MIN(i + WIDTH, length); x++)
-                        to[y * to_row + x] = x < rows ? scale * from[x * from_row + y] : 0;
-                continue;
-            }
-            floats tile[WIDTH], zipped[WIDTH];
-            UNROLLED for (int x = 0; x < WIDTH; x++) tile[x] = scale * load(from + (i + x) * from_row + j);
-            UNROLLED for (int stage = 1; stage < WIDTH; stage *= 2) {
-                UNROLLED for (int x = 0; x < WIDTH; x++)
-                    zipped[x] = __builtin_shuffle(tile[x / 2], tile[(x + WIDTH) / 2], zip + x % 2 * (WIDTH / 2));
-                UNROLLED for (int x = 0; x < WIDTH; x++) tile[x] = zipped[x];
-            }
-            UNROLLED for (int y = 0; y < WIDTH; y++) store(to + (j + y) * to_row + i, tile[y]);
+            const float *source = from + i * from_row + j;
+            if (i + WIDTH <= MIN(rows, length) && j + WIDTH <= columns)
+                transpose_tile(WIDTH, WIDTH, source, from_row, to + j * to_row + i, to_row, WIDTH, scale);
+            else
+                transpose_tile(rows - i, columns - j, source, from_row, to + j * to_row + i, to_row, length - i, scale);
         }
 }
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..torch_internals import never_compiled
-from . import native
+from . import native, packing
 from .calls import gradients_of, ordinary, ordinary_backward, replace, torchs_own
 
 _GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # in the order of rnn.c's enum
@@ -43,6 +43,7 @@ def install() -> None:
     for cell in _GATES:
         replace(f"aten::{cell}.input", partial(_padded, cell))
         replace(f"aten::{cell}.data", partial(_packed, cell))
+    packing.install()
 
 
 def _padded(cell: str, x: Any, *arguments: Any) -> Any:
@@ -57,12 +58,8 @@ def _padded(cell: str, x: Any, *arguments: Any) -> Any:
 
 
 def _packed(cell: str, x: Any, batch_sizes: Any, *arguments: Any) -> Any:
-    if not (ordinary(x) and ordinary(batch_sizes, dtype=torch.int64) and x.dim() == 2 and batch_sizes.dim() == 1):
-        return NotImplemented
-    sizes = batch_sizes.tolist()
-    if sum(sizes) != len(x) or sizes != sorted(sizes, reverse=True):
-        return NotImplemented
-    return _layers(cell, x, sizes, *arguments)
+    sizes = packing.sizes_of(x, batch_sizes)
+    return _layers(cell, x, sizes, *arguments) if sizes and x.dim() == 2 else NotImplemented
 
 
 def _layers(

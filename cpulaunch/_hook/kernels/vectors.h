@@ -19,9 +19,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-/* Fewer elements than this are not worth waking the other threads for. A region takes the whole team or one
-   thread, since GNU OpenMP ends and restarts threads whenever a team's size changes. */
-#define PARALLEL_FROM 16384
+/* Fewer elements stay on one thread, as in torch. A region takes the whole team or one thread, since GNU OpenMP
+   ends and restarts threads whenever a team's size changes. */
+#define PARALLEL_FROM 32769
 
 typedef int64_t i64;
 typedef float floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
@@ -35,24 +35,33 @@ INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats load(const float *from) { return *(const floats *)from; }
 INLINE void store(float *to, floats x) { *(floats *)to = x; }
 
+/* `where` is the result of a comparison. */
+INLINE floats choose(ints where, floats yes, floats no) { return (floats)((where & (ints)yes) | (~where & (ints)no)); }
+
+INLINE ints first_lanes(i64 count) { return (ints)LANES < (int32_t)(count > 0 ? count : 0); }
+
 /* These two touch no more than `count` elements, for the end of a row. */
 INLINE floats load_some(const float *from, i64 count, float padding) {
     if (__builtin_expect(count >= WIDTH, 1)) return load(from);
-    float lanes[WIDTH];
-    store(lanes, splat(padding));
+#if WIDTH == 16
+    return __builtin_ia32_loadups512_mask(from, splat(padding), count > 0 ? (1u << count) - 1 : 0);
+#elif WIDTH == 8
+    return choose(first_lanes(count), __builtin_ia32_maskloadps256((const void *)from, first_lanes(count)), splat(padding));
+#else
+    floats lanes = splat(padding);
     for (i64 i = 0; i < count; i++) lanes[i] = from[i];
-    return load(lanes);
+    return lanes;
+#endif
 }
 
 INLINE void store_some(float *to, i64 count, floats x) {
     if (__builtin_expect(count >= WIDTH, 1)) return store(to, x);
-    float lanes[WIDTH];
-    store(lanes, x);
-    for (i64 i = 0; i < count; i++) to[i] = lanes[i];
+#if WIDTH == 16
+    __builtin_ia32_storeups512_mask(to, x, count > 0 ? (1u << count) - 1 : 0);
+#else /* AVX2's masked store is slow on AMD's processors */
+    for (i64 i = 0; i < count; i++) to[i] = x[i];
+#endif
 }
-
-/* `where` is the result of a comparison. */
-INLINE floats choose(ints where, floats yes, floats no) { return (floats)((where & (ints)yes) | (~where & (ints)no)); }
 
 /* `b` if either is NaN. */
 INLINE floats larger(floats a, floats b) {

@@ -15,6 +15,8 @@ OPERATORS = [
     "fast_rnn",
     "fast_softmax",
     "fast_gelu",
+    "fast_clipping",
+    "fast_indexing",
 ]
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpulaunch._hook import patching
-from cpulaunch._hook.kernels import native
+from cpulaunch._hook.kernels import build, native
 
 
 @contextmanager
@@ -50,6 +50,10 @@ def instructions(name):
     with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: name):  # noqa: SIM117
         with mock.patch.object(native, "_libraries", {}):
             yield
+
+
+def without_a_compiler():
+    return mock.patch.object(native, "_libraries", {path.stem: None for path in build.SOURCES.glob("*.c")})
 
 
 def narrower_instructions():

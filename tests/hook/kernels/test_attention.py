@@ -192,3 +192,23 @@ def test_unusual_calls_and_errors_are_torchs():
         (*inputs(heads=4, key_heads=2), None, 0.5),
     ]:
         support.assert_raises_as_torch("attention", lambda bad=bad: attend(*bad))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_projections_are_made_apart(bias):
+    module = torch.nn.MultiheadAttention(64, 4, bias=bias, batch_first=True)
+    names, weights = zip(*module.named_parameters())
+
+    def twice(x, memory, *weights):
+        def run(*inputs):
+            return torch.func.functional_call(module, dict(zip(names, weights)), inputs)[0]
+
+        return run(run(x, x, x), memory, memory)
+
+    x, memory = torch.randn(2, 64, 8, 64)
+    assert_like_torch("attention", twice, x, memory, *(torch.randn(w.shape) / 8 for w in weights), ours=None)
+    with installed("attention"):
+        assert F._in_projection_packed(x, x, x, weights[0])[1].untyped_storage().nbytes() == 4 * x.numel()
+        expected = module(x, x, x)[0]
+        assert_close(torch.jit.script(module)(x, x, x)[0], expected)
+        assert_close(torch.compile(lambda x: module(x, x, x), backend="eager", fullgraph=True)(x)[0], expected)

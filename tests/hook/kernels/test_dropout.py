@@ -158,3 +158,14 @@ def test_it_reaches_the_dropout_that_torch_calls_from_cpp():
     with installed("dropout") as loaded:
         torch.nn.LSTM(8, 64, 2, dropout=0.5)(torch.randn(10, 8, 8))
     assert loaded
+
+
+def test_without_a_compiler_numpy_draws():
+    x = torch.randn(67, 131).T
+    with support.without_a_compiler():
+        factors = factors_for(x, 0.3)
+        assert_like_torch("dropout", lambda x: F.dropout(x, 0.3).sin(), x, like=lambda x: (x * factors).sin())
+        assert_independent(dropped(64, 128, 128, p=0.1), 0.1)
+        assert_independent(torch.stack([dropped(4096) for _ in range(64)]), 0.5)
+    torch.manual_seed(0)
+    assert not torch.equal(factors, F.dropout(torch.ones_like(x), 0.3))

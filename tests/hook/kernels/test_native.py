@@ -1,14 +1,15 @@
-import ctypes
 import os
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from cpulaunch._hook.kernels import native, streams
+from cpulaunch import build_kernels
+from cpulaunch._hook.kernels import build, native, streams
 from tests.hook.kernels.support import installed, threads
 
 SOURCE = """
@@ -25,7 +26,7 @@ void fill(float *out, int64_t whole, double part, const int64_t *list, const flo
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     (tmp_path / "probe.c").write_text(SOURCE)
-    monkeypatch.setattr(native, "SOURCES", tmp_path)
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setattr(native, "_libraries", {})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
     return tmp_path / "a cache" / "cpulaunch" / "kernels"
@@ -45,46 +46,44 @@ def test_c_gets_its_arguments_and_torchs_threads(cache):
     assert "NEEDED" not in subprocess.run(["readelf", "-d", built], capture_output=True, text=True, check=True).stdout
 
 
-def test_many_builds_at_once_leave_one_library(cache):
-    with ThreadPoolExecutor(6) as pool:
-        libraries = list(pool.map(native.build, ["probe"] * 6, ["DEFAULT"] * 6))
-    assert [filled(library)[0] for library in libraries] == [111.5] * 6
-    assert [path.name for path in cache.glob("*/*")] == ["library.so"] and len(os.listdir(cache)) == 1
+def test_many_ranks_that_build_at_once_leave_one_library(cache, tmp_path):
+    code = f"""from cpulaunch._hook.kernels import build
+build.SOURCES = build.Path({str(tmp_path)!r})
+print(build.library("probe", "DEFAULT", build.cache_folder()))"""
+    ranks = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(6)]
+    [path] = {rank.communicate()[0].strip() for rank in ranks}
+    assert filled(native.Library(path))[0] == 111.5
+    assert list(map(str, cache.glob("*/*"))) == [path] and len(os.listdir(cache)) == 1
 
 
-def test_a_node_without_a_compiler_uses_the_cache_until_the_source_changes(cache, monkeypatch, tmp_path):
-    native.build("probe", "DEFAULT")
+def test_a_node_without_a_compiler_uses_what_another_has_built(cache, monkeypatch, tmp_path, capsys):
+    build_kernels.main()
+    assert str(cache) in capsys.readouterr().out
     monkeypatch.setenv("PATH", "")
-    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
-    with pytest.raises(OSError, match="no gcc"):
-        native.build("probe", "AVX2")
-    (tmp_path / "new.h").write_text("/* a header */")
-    with pytest.raises(OSError, match="no gcc"):
-        native.build("probe", "DEFAULT")
+    assert filled(native.load("probe"))[0] == 111.5
+    (tmp_path / "new.h").write_text("/* as after an upgrade */")
+    with pytest.raises(SystemExit, match="no gcc on PATH"):
+        build_kernels.main()
 
 
 def test_a_cache_that_cannot_be_written_or_read_only_costs_time(cache, monkeypatch, tmp_path):
-    with monkeypatch.context() as patch:
-        patch.setattr(ctypes, "CDLL", str)
-        native.build("probe", "DEFAULT")
-    next(cache.glob("*/*")).write_text("damaged")
-    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
+    build.library("probe", torch.backends.cpu.get_cpu_capability(), cache).write_text("damaged")
+    assert filled(native.load("probe"))[0] == 111.5
+    native._libraries.clear()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "probe.c"))
-    assert filled(native.build("probe", "DEFAULT"))[0] == 111.5
+    assert filled(native.load("probe"))[0] == 111.5
 
 
 @pytest.mark.parametrize(("path", "cause"), [("", "no gcc on PATH"), (os.environ["PATH"], "gcc failed: .*too old")])
 def test_without_its_c_an_operator_is_torchs_and_one_line_says_so(cache, monkeypatch, capfd, tmp_path, path, cause):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(native, "SOURCES", type(tmp_path)())
-    (tmp_path / "dropout.c").write_text("#error too old")
+    (tmp_path / "gelu.c").write_text("#error too old")
     monkeypatch.setenv("PATH", path)
-    expected = F.dropout(torch.ones(9000))
-    with installed("dropout"):
-        torch.manual_seed(0)
-        assert torch.equal(F.dropout(torch.ones(9000)), expected)
-        F.dropout(torch.ones(9000))
-    assert re.fullmatch(f"cpulaunch: --fast runs torch's own operators .*{cause}.*\n", capfd.readouterr().err)
+    monkeypatch.setattr(native.notices, "_told", set())
+    x = torch.randn(50_000)
+    expected = F.gelu(x)
+    with installed("gelu"):
+        assert torch.equal(F.gelu(x), expected) and torch.equal(F.gelu(x), expected)
+    assert re.fullmatch(f"cpulaunch: --fast goes on without its C code.*{cause}.*\n", capfd.readouterr().err)
 
 
 def threefry(counter, key, rounds):
