@@ -227,6 +227,12 @@ def plain_dispatch() -> tuple[Any, Any]:
         plain = plain | key_set(usual)
     module, _, level = FORWARD_AD_LEVEL.partition(":")
     forward_ad = vars(sys.modules[module])
+    if hasattr(plain, "raw_repr"):  # in newer releases, and three times faster
+        unusual = ~plain.raw_repr()
+        return (
+            lambda tensor: not of_tensor(tensor).raw_repr() & unusual,
+            lambda: forward_ad[level] < 0 and not of_thread().raw_repr() & unusual,
+        )
     return (
         lambda tensor: int((of_tensor(tensor) - plain).highestPriorityTypeId()) == none,
         lambda: forward_ad[level] < 0 and int((of_thread() - plain).highestPriorityTypeId()) == none,

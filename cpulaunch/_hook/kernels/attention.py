@@ -20,10 +20,11 @@ _OPERATOR = "aten::scaled_dot_product_attention"
 _BLOCKED = 1  # SDPBackend.FLASH_ATTENTION
 _BLOCK = 64  # queries, as in attention.c
 _WIDEST_VECTOR = 16
-_PARALLEL_FROM = 16384  # scores
+_PARALLEL_FROM = 32769  # scores
 _APART_FROM = 32768  # elements of the keys
-# Beyond these, torch's blocks are the better ones.
-FEWEST_QUERIES, MOST_KEYS = 16, 2048
+FEWEST_QUERIES = 8  # fewer leave most of a vector empty
+# Beyond these, torch's own blocks are the better ones.
+FEWEST_SCORES, FEWEST_KEYS, MOST_KEY_ELEMENTS = 1 << 18, 32, 1 << 16
 
 
 class _Options(NamedTuple):
@@ -66,18 +67,24 @@ def _attention(
         and ordinary(q, k, v)
         and (mask is None or (not causal and (ordinary(mask) or ordinary(mask, dtype=torch.bool))))
         and _shapes_fit(q, k, v, mask, enable_gqa)
+        and q.shape[-2] >= FEWEST_QUERIES
     ):
         return NotImplemented
     grouping = {"enable_gqa": True} if enable_gqa else {}  # new in torch 2.5
     blocked = resolve(ATTENTION_BACKEND)(q, k, v, mask, p, causal, **grouping) == _BLOCKED
-    if blocked and not (q.shape[-2] >= FEWEST_QUERIES and k.shape[-2] <= MOST_KEYS and _is_like_queries(q)):
-        return NotImplemented
-    if not native.load("attention"):
+    if (blocked and not (_beats_torchs_blocks(q, k, causal) and _is_like_queries(q))) or not native.load("attention"):
         return NotImplemented
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     options = _Options(causal, scale, p, streams.next_seed() if p else 0)
     mask = None if mask is None else _additive(mask, k.shape[-2], copy=not blocked)
     return _Attention.apply(*map(_with_adjacent_columns, (q, k, v)), mask, options, blocked)
+
+
+def _beats_torchs_blocks(q: Any, k: Any, causal: bool) -> bool:
+    """Only where that was measured: on x86, while a head's keys and values stay in the core's cache."""
+    keys, width = k.shape[-2:]
+    fits = keys >= FEWEST_KEYS and keys * width <= MOST_KEY_ELEMENTS * (1 + causal)
+    return bool(fits and q.numel() // width * keys >= FEWEST_SCORES and native.has_wide_vectors())
 
 
 def _is_like_queries(q: Any) -> bool:

@@ -49,6 +49,11 @@ def torchs_own(operator: str) -> Callable[..., Any]:
     return torch_internals.autograd_kernel(getattr(getattr(torch.ops.aten, name), overload or "default"))
 
 
+def laid_out(x: Any, out: Any) -> Any:
+    """`x` in the layout of `out`, which may be overwritten for that."""
+    return x if x.stride() == out.stride() else out.copy_(x)
+
+
 def ordinary_backward(*gradients: Any) -> bool:
     """Whether a backward pass may use C. If not, `gradients_of` gives its result."""
     return not torch.is_grad_enabled() and ordinary(*gradients)

@@ -13,7 +13,8 @@ from .calls import ordinary, replace
 _PIECE = 4096  # as in clipping.c
 # torch keeps to one thread unless a tensor is larger, and a forked child can rely on that.
 _LARGEST_SERIAL = 32768
-_FEWEST_ON_AVERAGE = 4096  # elements. Checking a tensor costs as much as summing so many.
+# A call, and the checks of each tensor, cost as much as summing so many elements.
+_COST_OF_A_CALL, _COST_OF_A_TENSOR = 1 << 17, 4096
 
 
 def install() -> None:
@@ -26,7 +27,7 @@ def _sizes(tensors: list[Any]) -> tuple[int, ...] | None:
     if not ordinary(*tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return None
     sizes = tuple(map(torch.Tensor.numel, tensors))
-    if max(sizes, default=0) <= _LARGEST_SERIAL or sum(sizes) < _FEWEST_ON_AVERAGE * len(sizes):
+    if max(sizes, default=0) <= _LARGEST_SERIAL or sum(sizes) < _COST_OF_A_CALL + _COST_OF_A_TENSOR * len(sizes):
         return None
     dense = all(x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last) for x in tensors)
     return sizes if dense else None

@@ -9,7 +9,7 @@ import torch
 
 from ..torch_internals import never_compiled
 from . import native, streams
-from .calls import ordinary, replace
+from .calls import laid_out, ordinary, ordinary_backward, replace
 
 # Under this many elements, torch's serial draws cost less than a call through Python.
 SMALLEST = 4096
@@ -24,7 +24,7 @@ def _dropout(x: Any, p: float, train: bool) -> Any:
     if not (train and 0 < p < 1 and ordinary(x) and x.numel() >= (1 if streams.is_own() else SMALLEST)):
         return NotImplemented
     if native.load("dropout"):
-        return _Dropout.apply(x, p, streams.next_seed(), None)
+        return _Dropout.apply(x, p, streams.next_seed())
     return x * _factors_from_numpy(x, p) if "numpy" in sys.modules else NotImplemented
 
 
@@ -42,22 +42,24 @@ def _factors_from_numpy(x: Any, p: float) -> Any:
     return factors.copy_(kept).div_(1 - p)
 
 
-class _Dropout(torch.autograd.Function):  # type: ignore[misc]
-    """Linear in `x`, and so its own derivative. The mask follows the order in memory that `strides` gives."""
+def _masked(x: Any, p: float, seed: int, out: Any) -> Any:
+    """The mask follows the order in memory of `out`."""
+    native.load("dropout").dropout(laid_out(x, out), out, out.numel(), p, seed)
+    return out
 
+
+class _Dropout(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, x: Any, p: float, seed: int, strides: tuple[int, ...] | None) -> Any:
-        out = torch.empty_like(x) if strides is None else x.new_empty_strided(x.shape, strides)
+    def forward(ctx: Any, x: Any, p: float, seed: int) -> Any:
+        out = _masked(x, p, seed, torch.empty_like(x))
         ctx.mask = (p, seed, out.stride())
-        native.load("dropout").dropout(x if x.stride() == out.stride() else out.copy_(x), out, out.numel(), p, seed)
         return out
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, gradient: Any) -> Any:
-        if ordinary(gradient):
-            return _Dropout.apply(gradient, *ctx.mask), None, None, None
         p, seed, strides = ctx.mask
-        factors = torch.empty_strided(gradient.shape, strides, dtype=torch.float32, device="cpu").fill_(1)
-        native.load("dropout").dropout(factors, factors, factors.numel(), p, seed)
-        return gradient * factors, None, None, None
+        out = torch.empty_strided(gradient.shape, strides, dtype=torch.float32, device="cpu")
+        if ordinary_backward(gradient):
+            return _masked(gradient, p, seed, out), None, None
+        return gradient * _masked(out.fill_(1), p, seed, out), None, None

@@ -14,9 +14,9 @@ from ..patching import replace_code
 from ..safety import guarded
 from ..torch_internals import never_compiled
 from . import formulas, native
-from .calls import ordinary, ordinary_backward, replace
+from .calls import laid_out, ordinary, ordinary_backward, replace
 
-SMALLEST = 1 << 15  # elements
+SMALLEST = 1 << 16  # elements
 _FORMS = {
     "none": lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2))),
     "tanh": lambda x: x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
@@ -71,7 +71,7 @@ class _Gelu(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(x)
         ctx.form = form
         out = torch.empty_like(x)
-        native.load("gelu").gelu(form == "tanh", _laid_out(x, out), out, x.numel())
+        native.load("gelu").gelu(form == "tanh", laid_out(x, out), out, x.numel())
         return out
 
     @staticmethod
@@ -82,9 +82,5 @@ class _Gelu(torch.autograd.Function):  # type: ignore[misc]
             return torch.ops.aten.gelu_backward(gradient, x, approximate=ctx.form), None
         out = torch.empty_like(x)
         x = x if x.stride() == out.stride() else torch.empty_like(out).copy_(x)
-        native.load("gelu").gelu_backward(ctx.form == "tanh", x, _laid_out(gradient, out), out, x.numel())
+        native.load("gelu").gelu_backward(ctx.form == "tanh", x, laid_out(gradient, out), out, x.numel())
         return out, None
-
-
-def _laid_out(x: Any, out: Any) -> Any:
-    return x if x.stride() == out.stride() else out.copy_(x)

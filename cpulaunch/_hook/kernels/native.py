@@ -61,6 +61,10 @@ def load(name: str) -> Any:
     return _libraries[name] if name in _libraries else _libraries.setdefault(name, _opened(name))
 
 
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in build.VECTOR_FLAGS
+
+
 def _opened(name: str) -> Library | None:
     instructions = torch.backends.cpu.get_cpu_capability()
     with suppress(OSError):

@@ -11,7 +11,7 @@ import torch
 
 from .calls import ordinary, replace
 
-FEWEST_STEPS = 8
+FEWEST_STEPS = 16
 
 
 def install() -> None:

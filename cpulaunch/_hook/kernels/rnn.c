@@ -122,10 +122,10 @@ INLINE void step_cell_back(const Sizes *n, i64 count, const float *gates, const 
 }
 
 /* dh and dc go from the last state's gradient to the first's. dinput and drecurrent get the gradients of the two
-   parts of the gates, and are one array except in a GRU. */
+   parts of the gates, and are one array except in a GRU. Both are added over time to sums[row][part], for the biases. */
 void rnn_backward(const Sizes *n, const i64 *starts, const float *weights, float *packed, const float *gates,
                   const float *earlier_h, const float *extra, const float *earlier_c, float *dh, float *dc,
-                  const float *dout, float *dinput, float *drecurrent) {
+                  const float *dout, float *dinput, float *drecurrent, float *sums) {
     const i64 hidden = n->hidden, wide = n->gates * hidden;
 #pragma omp parallel if (is_parallel(n))
     {
@@ -144,6 +144,11 @@ void rnn_backward(const Sizes *n, const i64 *starts, const float *weights, float
                     step_cell_back(n, hidden - j, gates + gate, earlier_h + at, extra + at, earlier_c + at,
                                    dout + token * n->out_row + j, dh + row * hidden + j, dc + row * hidden + j,
                                    dinput + gate, drecurrent + gate);
+                    for (i64 k = 0, count = hidden - j; k < wide; k += hidden) {
+                        float *sum = sums + 2 * row * wide + k + j;
+                        PUT(sum, GET(sum) + GET(dinput + gate + k));
+                        PUT(sum + wide, GET(sum + wide) + GET(drecurrent + gate + k));
+                    }
                 }
             if (s.waits) {
 #pragma omp barrier

@@ -20,6 +20,8 @@ _GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # in the order of 
 _WIDEST_PANEL = 64
 # Fewer steps do not repay the copy of the weights that each call makes.
 FEWEST_STEPS = 4
+# torch gives a padded LSTM to oneDNN, which is the faster one for fewer hidden values than this.
+SMALLEST_LSTM = 2048
 
 
 class _Shape(NamedTuple):
@@ -49,6 +51,8 @@ def install() -> None:
 def _padded(cell: str, x: Any, *arguments: Any) -> Any:
     *arguments, batch_first = arguments  # type: ignore[assignment]
     if not ordinary(x) or x.dim() != 3:
+        return NotImplemented
+    if cell == "lstm" and x.shape[0] * x.shape[1] * sum(h.shape[-1] for h in arguments[0][:1]) < SMALLEST_LSTM:
         return NotImplemented
     x = x.transpose(0, 1) if batch_first else x
     result = _layers(cell, x, [x.shape[1]] * x.shape[0], *arguments)
@@ -147,6 +151,7 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
             gates, history = (tensor.contiguous() for tensor in kept[2 * direction : 2 * direction + 2])
             dinput = torch.empty_like(gates)
             drecurrent = torch.empty_like(gates) if shape.cell == "gru" else dinput
+            sums = gates.new_zeros(shape.batch_sizes[0], 2, gates.shape[1])
             native.load("rnn").rnn_backward(
                 *shape.for_c(direction),
                 weights[1].contiguous(),
@@ -158,11 +163,12 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
                 dout[..., direction * shape.hidden :],
                 dinput,
                 drecurrent,
+                sums,
             )
             if wanted[0]:
                 dx = dinput @ weights[0] if dx is None else dx.addmm_(dinput, weights[0])
-            for want, part, source in zip(wants, (dinput, drecurrent) * 2, (rows, history[0], None, None)):
-                dweights.append(None if not want else part.sum(0) if source is None else part.T @ source)
+            dweights += dinput.T @ rows if wants[0] else None, drecurrent.T @ history[0] if wants[1] else None
+            dweights += [sums[:, part].sum(0) for part in range(2 * shape.biased)]
         return None, None if dx is None else dx.view_as(inputs[0]), *dstates, *dweights
 
 

@@ -46,6 +46,19 @@ void log_softmax_backward(const float *gradient, const float *result, float *out
     }
 }
 
+/* Gives each row its share of the loss, and an ignored one the target -1. One more entry, after the shares, is their
+   sum before any division, or 0 if a target is out of range. */
+void share_out(i64 *targets, const float *weights, i64 ignored, i64 mean, float *shares, i64 rows, i64 width) {
+    double total = shares[rows] = 0;
+    for (i64 row = 0; row < rows; row++) {
+        if (targets[row] == ignored) targets[row] = -1;
+        else if (targets[row] < 0 || targets[row] >= width) return;
+        total += shares[row] = targets[row] < 0 ? 0 : weights ? weights[targets[row]] : 1;
+    }
+    for (i64 row = 0; mean && row < rows; row++) shares[row] /= total;
+    shares[rows] = total;
+}
+
 /* Each row's loss times its share, and, if `slopes` is given, the gradient of that. A negative target is ignored. */
 void cross_entropy(const float *logits, const i64 *targets, const float *shares, double smoothing, float *losses,
                    float *slopes, i64 rows, i64 width) {

@@ -11,7 +11,7 @@ from . import native
 from .calls import ordinary, ordinary_backward, replace
 
 FEWEST_CLASSES = 256
-SMALLEST = 1 << 17  # elements
+SMALLEST, SMALLEST_ALONE = 1 << 18, 1 << 21  # elements of a cross-entropy, and of a log-softmax
 _NONE, _MEAN = 0, 1  # torch's codes for `reduction`
 
 
@@ -20,12 +20,12 @@ def install() -> None:
     replace("aten::cross_entropy_loss", _cross_entropy)
 
 
-def _is_ours(x: Any) -> bool:
-    return bool(ordinary(x) and x.numel() >= SMALLEST and x.shape[-1] >= FEWEST_CLASSES and native.load("softmax"))
+def _is_ours(x: Any, smallest: int) -> bool:
+    return bool(ordinary(x) and x.numel() >= smallest and x.shape[-1] >= FEWEST_CLASSES and native.load("softmax"))
 
 
 def _log_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
-    if dtype in (None, torch.float32) and _is_ours(x) and dim in (-1, x.dim() - 1):
+    if dtype in (None, torch.float32) and _is_ours(x, SMALLEST_ALONE) and dim in (-1, x.dim() - 1):
         return _LogSoftmax.apply(x.contiguous())
     return NotImplemented
 
@@ -53,7 +53,7 @@ def _cross_entropy(
     logits: Any, targets: Any, weight: Any = None, reduction: int = _MEAN, ignored: int = -100, smoothing: float = 0.0
 ) -> Any:
     if not (
-        _is_ours(logits)
+        _is_ours(logits, SMALLEST)
         and ordinary(targets, dtype=torch.int64)
         and logits.dim() == 2
         and targets.shape == logits.shape[:1]
@@ -62,18 +62,13 @@ def _cross_entropy(
         and (weight is None or (weight.shape == logits.shape[1:] and not weight.requires_grad and not smoothing))
     ):
         return NotImplemented
-    counted = targets != ignored
-    classes = targets * counted
-    lowest, highest = classes.aminmax()
-    if lowest < 0 or highest >= logits.shape[1]:
+    classes, shares = targets.clone(memory_format=torch.contiguous_format), logits.new_empty(len(logits) + 1)
+    weight = weight if weight is None else weight.contiguous()
+    native.load("softmax").share_out(classes, weight, ignored, reduction == _MEAN, shares, *logits.shape)
+    if not shares[-1].item():
         return NotImplemented
-    shares = counted.float() if weight is None else weight[classes] * counted
-    if reduction == _MEAN:
-        if not (total := shares.sum()):
-            return NotImplemented
-        shares /= total
     trains = logits.requires_grad and torch.is_grad_enabled()
-    losses, _ = _CrossEntropy.apply(logits.contiguous(), classes.where(counted, -1), shares, smoothing, trains)
+    losses, _ = _CrossEntropy.apply(logits.contiguous(), classes, shares[:-1], smoothing, trains)
     return losses if reduction == _NONE else losses.sum()
 
 

@@ -58,7 +58,7 @@ def text(order):
     tokens = torch.tensor([numbers[word] for word in words if word in numbers])
     passages = tokens.unfold(0, LENGTH + 1, LENGTH + 1)
     unseen, seen = passages[::8], passages[torch.arange(len(passages)) % 8 > 0]
-    layer = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, 0.1, Gelu(), batch_first=True, norm_first=True)
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 3 * WIDTH, 0.1, Gelu(), batch_first=True, norm_first=True)
     model = nn.ModuleList([nn.Embedding(WORDS, WIDTH), layer, nn.Linear(WIDTH, WORDS)])
     causal = nn.Transformer.generate_square_subsequent_mask(LENGTH)
 

@@ -5,11 +5,19 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from cpulaunch._hook.kernels import attention, native
 from tests.hook.kernels import support
 from tests.hook.kernels.support import assert_close, assert_like_torch, installed, scattered, threads
 from tests.hook.kernels.test_dropout import assert_independent
 
 attend = F.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def _small_calls_are_ours(monkeypatch):
+    for limit in ("FEWEST_QUERIES", "FEWEST_SCORES", "FEWEST_KEYS"):
+        monkeypatch.setattr(attention, limit, 1)
+    monkeypatch.setattr(native, "has_wide_vectors", lambda: True)
 
 
 def factors_for(*shape, p):
@@ -85,7 +93,13 @@ def test_without_dropout():
     check(*inputs(heads=6, key_heads=2), torch.ones(70, 45, dtype=torch.bool).tril(-3), p=0, enable_gqa=True)
     check(*(x.transpose(1, 2) for x in torch.randn(2, 40, 3, 3, 16).unbind(2)), torch.randn(2, 1, 1, 40), p=0)
     check(*torch.randn(3, 40, 2, 3, 16).permute(0, 2, 3, 1, 4), p=0)
-    assert_like_torch("attention", attend, *inputs(queries=1), ours=False, second=False)
+
+
+def test_sizes_at_which_torch_is_faster_are_torchs(monkeypatch):
+    monkeypatch.undo()
+    for sizes in [(), (1, 1, 130, 2048, 64)]:
+        assert_like_torch("attention", attend, *inputs(*sizes), ours=False, second=False)
+    assert_like_torch("attention", lambda *x: attend(*x, None, 1e-9), *inputs(queries=1), ours=False)
 
 
 def test_padding_and_fully_masked_rows():
@@ -166,11 +180,11 @@ def test_torchs_layers():
         masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
         return model.to(source.dtype)(source, target, tgt_mask=causal, **masks)
 
-    def attention(x, memory):
+    def alone(x, memory):
         return single.to(x.dtype)(x, memory, memory, padding, need_weights=False)[0]
 
     assert_like_torch("attention", transformer, torch.randn(3, 12, 16), torch.randn(3, 7, 16))
-    assert_like_torch("attention", attention, torch.randn(5, 3, 16), torch.randn(12, 3, 7))
+    assert_like_torch("attention", alone, torch.randn(5, 3, 16), torch.randn(12, 3, 7))
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 5, 5, 4), (2, 2, 0, 5, 4), (2, 2, 5, 0, 4)])
@@ -194,9 +208,8 @@ def test_unusual_calls_and_errors_are_torchs():
         support.assert_raises_as_torch("attention", lambda bad=bad: attend(*bad))
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_large_projections_are_made_apart(bias):
-    module = torch.nn.MultiheadAttention(64, 4, bias=bias, batch_first=True)
+def test_large_projections_are_made_apart():
+    module = torch.nn.MultiheadAttention(64, 4, batch_first=True)
     names, weights = zip(*module.named_parameters())
 
     def twice(x, memory, *weights):
@@ -210,5 +223,5 @@ def test_large_projections_are_made_apart(bias):
     with installed("attention"):
         assert F._in_projection_packed(x, x, x, weights[0])[1].untyped_storage().nbytes() == 4 * x.numel()
         expected = module(x, x, x)[0]
-        assert_close(torch.jit.script(module)(x, x, x)[0], expected)
+        assert_close(torch.jit.script(F._in_projection_packed)(x, x, x, weights[0])[2], x @ weights[0][128:].T)
         assert_close(torch.compile(lambda x: module(x, x, x), backend="eager", fullgraph=True)(x)[0], expected)

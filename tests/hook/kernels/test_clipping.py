@@ -10,7 +10,7 @@ from tests.hook.kernels.support import assert_close, installed, scattered, threa
 
 def gradients():
     images = torch.randn(9, 8, 7, 6).contiguous(memory_format=torch.channels_last)
-    return [torch.randn(301, 307), torch.randn(()), torch.randn(0, 3), images, torch.randn(8193)[1:], torch.randn(17)]
+    return [torch.randn(501, 307), torch.randn(()), torch.randn(0, 3), images, torch.randn(8193)[1:], torch.randn(17)]
 
 
 def clip(tensors, *arguments, **options):
@@ -49,7 +49,7 @@ def test_a_norm_that_is_not_finite_is_noticed(value):
 
 
 def test_other_norms_and_tensors_are_torchs():
-    large = torch.randn(300, 300)
+    large = torch.randn(400, 400)
     for tensors, order in [
         ([large], 1),
         ([large], math.inf),
@@ -64,5 +64,7 @@ def test_other_norms_and_tensors_are_torchs():
         assert not loaded and all(
             torch.equal(x, y) and x.requires_grad == y.requires_grad for x, y in zip(got, expected)
         )
-    support.assert_unusual_calls_are_torchs("clipping", lambda x: torch._foreach_norm([x.detach()])[0] * x, large, but=["func.grad", "vmap"])
+    support.assert_unusual_calls_are_torchs(
+        "clipping", lambda x: torch._foreach_norm([x.detach()])[0] * x, large, but=["func.grad", "vmap"]
+    )
     support.assert_raises_as_torch("clipping", lambda: torch._foreach_mul_([large.requires_grad_()], torch.ones(())))

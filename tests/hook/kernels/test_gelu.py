@@ -20,6 +20,11 @@ each_form = pytest.mark.parametrize("form", ["none", "tanh"])
 ROOT = math.sqrt(2)
 
 
+@pytest.fixture(autouse=True)
+def _small_calls_are_ours(monkeypatch):
+    monkeypatch.setattr(gelu, "SMALLEST", 1000)
+
+
 @each_form
 def test_the_operator(form):
     function = partial(F.gelu, approximate=form)

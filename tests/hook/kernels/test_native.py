@@ -79,7 +79,7 @@ def test_without_its_c_an_operator_is_torchs_and_one_line_says_so(cache, monkeyp
     (tmp_path / "gelu.c").write_text("#error too old")
     monkeypatch.setenv("PATH", path)
     monkeypatch.setattr(native.notices, "_told", set())
-    x = torch.randn(50_000)
+    x = torch.randn(70_000)
     expected = F.gelu(x)
     with installed("gelu"):
         assert torch.equal(F.gelu(x), expected) and torch.equal(F.gelu(x), expected)

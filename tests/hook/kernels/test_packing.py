@@ -2,10 +2,16 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from cpulaunch._hook.kernels import packing
 from tests.hook.kernels import support
 from tests.hook.kernels.support import assert_like_torch, installed, scattered
 
 LENGTHS = [3, 11, 1, 11, 9]
+
+
+@pytest.fixture(autouse=True)
+def _short_sequences_are_ours(monkeypatch):
+    monkeypatch.setattr(packing, "FEWEST_STEPS", 1)
 
 
 def round_trip(x, batch_first=False, **options):

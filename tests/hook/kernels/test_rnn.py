@@ -5,11 +5,17 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from cpulaunch._hook.kernels import rnn
 from tests.hook.kernels import support
 from tests.hook.kernels.support import assert_like_torch, installed, scattered, threads
 
 CELLS = {"gru": nn.GRU, "lstm": nn.LSTM, "tanh": nn.RNN, "relu": partial(nn.RNN, nonlinearity="relu")}
 each_cell = pytest.mark.parametrize("cell", CELLS)
+
+
+@pytest.fixture(autouse=True)
+def _small_lstms_are_ours(monkeypatch):
+    monkeypatch.setattr(rnn, "SMALLEST_LSTM", 0)
 
 
 def as_function(module, x, lengths=None):

@@ -4,10 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cpulaunch._hook.kernels import softmax
 from tests.hook.kernels import support
 from tests.hook.kernels.support import assert_close, assert_like_torch, installed, scattered, threads
 
 ROWS, CLASSES = 45, 3001
+
+
+@pytest.fixture(autouse=True)
+def _small_calls_are_ours(monkeypatch):
+    monkeypatch.setattr(softmax, "SMALLEST", 1000)
+    monkeypatch.setattr(softmax, "SMALLEST_ALONE", 1000)
 
 
 def batch():
