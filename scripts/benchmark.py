@@ -15,6 +15,7 @@ from benchmarks.harness import MODELS, SCRIPTS, Options
 # Each is a module of benchmarks/ with `run(options)`, and with DEFAULT_MODELS unless those are train.py's.
 SUITES = (
     "published",
+    "shares",
     "single",
     "loss",
     "contention",
