@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -143,7 +143,7 @@ def _cause(error: Exception, use: list[str]) -> str | None:
 
 def _tensors_of(module: Any) -> list[Any]:
     # torch walks modules through a set. A dataclass has no hash, and so has no weights that a script could train.
-    return [*module.parameters(), *module.buffers()] if isinstance(module, Hashable) else []
+    return [*module.parameters(), *module.buffers()] if type(module).__hash__ is not None else []
 
 
 def _suiting(module: Any) -> list[str]:

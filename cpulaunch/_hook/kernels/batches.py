@@ -110,7 +110,7 @@ class _Reader:
 
     def __init__(self, method: FunctionType, dataset: Any, rows: Any) -> None:
         self._node = _definition(method)
-        if self._node is None or type(dataset).__getattribute__ is not object.__getattribute__:
+        if self._node is None or any("__getattribute__" in vars(kind) for kind in type(dataset).__mro__[:-1]):
             raise _Unusual
         self._dataset, self._rows, self._globals = dataset, rows, method.__globals__
         self._names = method.__code__.co_varnames  # self, the index, and the other locals
@@ -185,7 +185,7 @@ class _Reader:
 
     def _global(self, node: Any) -> Any:
         """`module.name`."""
-        name = getattr(getattr(node, "value", None), "id", None)
+        name = getattr(getattr(node, "value", None), "id", "")
         if not isinstance(node, ast.Attribute) or name in self._names or type(self._globals[name]) is not ModuleType:
             raise _Unusual
         return vars(self._globals[name])[node.attr]
