@@ -16,6 +16,7 @@ FAST = (
     "fast_winograd",
     "fast_depthwise",
     "fast_transposes",
+    "fast_embeddings",
     "fast_batches",
     "fast_dropout",
     "fast_attention",
@@ -39,6 +40,7 @@ class Accelerations:
     fast_winograd: bool | None = option(None, switch, "Run 3x3 convolutions with a quarter of the multiplications.")
     fast_depthwise: bool | None = option(None, switch, "Vectorize weight gradients of depthwise convolutions.")
     fast_transposes: bool | None = option(None, switch, "Copy transposed and channels-last tensors in blocks.")
+    fast_embeddings: bool | None = option(None, switch, "Sum the dense gradient of an embedding in one pass.")
     fast_batches: bool | None = option(None, switch, "Fetch a batch at once from a dataset of tensors or arrays.")
     fast_dropout: bool | None = option(None, switch, "Draw dropout's masks on all threads, and keep none.")
     fast_attention: bool | None = option(None, switch, "Compute attention in cache-sized blocks.")

@@ -86,7 +86,36 @@ def gelu_by_hand(*shape):
     return given(lambda x: model(x) if calls.ordinary() else written(None, x), shape)
 
 
+def convolution(images, channels, outputs, size, kernel, groups=1):
+    layer = nn.Conv2d(channels, outputs, kernel, padding=kernel // 2, groups=groups)
+    x = torch.randn(images, channels, size, size).contiguous(memory_format=torch.channels_last).requires_grad_()
+    return lambda: layer(x), [x, *layer.parameters()]
+
+
+def embedding(tokens, rows, width):
+    return given(partial(F.embedding, torch.randint(rows, (tokens,))), (rows, width))
+
+
+def batches(size, width):
+    data = torch.utils.data.TensorDataset(torch.randn(size, width), torch.randint(2, (size,)))
+    return lambda: next(iter(torch.utils.data.DataLoader(data, size, shuffle=True)))[0], []
+
+
 CASES = {
+    "winograd, 32 × 32 × 26², to 64 channels": lambda: convolution(32, 32, 64, 26, 3),
+    "winograd, 8 × 32 × 16²": lambda: convolution(8, 32, 32, 16, 3),
+    "winograd, 16 × 256 × 7²": lambda: convolution(16, 256, 256, 7, 3),
+    "depthwise, 16 × 48 × 32², 7 × 7": lambda: convolution(16, 48, 48, 32, 7, 48),
+    "depthwise, 16 × 384 × 4², 7 × 7": lambda: convolution(16, 384, 384, 4, 7, 384),
+    "depthwise, 16 × 240 × 14², 5 × 5": lambda: convolution(16, 240, 240, 14, 5, 240),
+    "transposes, 1024 × 1024": lambda: given(lambda x: x.mT.contiguous(), (1024, 1024)),
+    "transposes, 64 × 144 × 64": lambda: given(lambda x: x.mT.contiguous(), (64, 144, 64)),
+    "transposes, 64 × 49 × 24": lambda: given(lambda x: x.mT.contiguous(), (64, 49, 24)),
+    "embeddings, 3200 of 20,000 × 128": lambda: embedding(3200, 20_000, 128),
+    "embeddings, 8192 of 65 × 64": lambda: embedding(8192, 65, 64),
+    "embeddings, 1024 of 1000 × 16": lambda: embedding(1024, 1000, 16),
+    "batches, 512 × 100": lambda: batches(512, 100),
+    "batches, 8 × 100": lambda: batches(8, 100),
     "dropout, 64 × 128": lambda: given(F.dropout, (64, 128)),
     "dropout, 1024 × 1024": lambda: given(F.dropout, (1024, 1024)),
     "attention, 4 × 12 × 256 × 32": lambda: attention(4, 12, 256, 32, dropout_p=0.1),

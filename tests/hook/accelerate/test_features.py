@@ -9,6 +9,7 @@ OPERATORS = [
     "fast_winograd",
     "fast_depthwise",
     "fast_transposes",
+    "fast_embeddings",
     "fast_batches",
     "fast_dropout",
     "fast_attention",
