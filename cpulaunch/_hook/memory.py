@@ -12,6 +12,7 @@ import time
 
 from .imports import before_first_import
 from .safety import guarded, repeat
+from .steps import on_first_model
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ _MAPPINGS, _INT_MAX = 65536, 2**31 - 1
 # glibc's defaults, with thresholds like those that it reaches by itself in a job with large blocks.
 _RETURNING = {"mmap_max": _MAPPINGS, "mmap_threshold": 4 << 20, "trim_threshold": 8 << 20, "top_pad": 128 << 10}
 _TRIMMERS = {"glibc": "malloc_trim", "tcmalloc": "MallocExtension_ReleaseFreeMemory", "mimalloc": "mi_collect"}
+_SMALL_SIZES, _STOCK = range(24, 105, 16), 8000  # about as many of each size as a large step allocates; 7 MB in all
 _CLOCK_MONOTONIC, _SIGEV_THREAD = 1, 2
 
 
@@ -117,6 +119,23 @@ class Allocator:
         self._library.timer_settime(self.timer, 0, struct.pack("4l", 0, 0, *divmod(int(seconds * 1e9), 10**9)), None)
 
 
+def _stock_small_chunks() -> None:
+    """Stops glibc's heap from growing by a third beyond the tensors in it.
+
+    Aligning a tensor leaves a small free chunk on either side. Once a small object has taken one, the freed tensor's
+    place is too short for the next of its size. glibc hands out small chunks oldest first, so a stock of them goes
+    before those.
+    """
+    import ctypes
+
+    library = ctypes.CDLL(None)
+    malloc, free = library.malloc, library.free
+    malloc.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    # The second of each pair stays, so that the free ones cannot merge.
+    for chunk, _ in [(malloc(size), malloc(size)) for size in _SMALL_SIZES for _ in range(_STOCK)]:
+        free(chunk)
+
+
 def _numbers(path: str) -> dict[str, int]:
     with open(path, "rb") as file:
         rows = [line.split() for line in file.read().splitlines()]
@@ -196,6 +215,8 @@ def install(config: dict[str, Any]) -> None:
         os.register_at_fork(before=guarded(guard.allocator.trim), after_in_child=guarded(guard.in_child))
         repeat(guard.check_or_give_up)
 
+    if name == "glibc":
+        on_first_model(_stock_small_chunks)
     if name in ("glibc", "tcmalloc"):  # they keep nothing until told to, so a Python without tensors is left alone
         before_first_import(["numpy", "torch"], start)
     else:

@@ -97,6 +97,19 @@ def test_freed_blocks_are_used_again_without_page_faults(launch, allocator):
     assert sum(counts[2:]) < counts[0] / 2
 
 
+def test_a_freed_tensors_place_is_used_again_though_small_objects_outlive_it(launch):
+    script = """
+        import ctypes, torch
+        malloc = ctypes.CDLL(None).malloc
+        def places():
+            tensors = [(torch.empty(1 << 18), [*map(malloc, (24, 40, 56, 72, 88, 200))]) for _ in range(1500)]
+            return {tensor.data_ptr() >> 20 for tensor, _ in tensors}
+        torch.nn.Linear(1, 1)
+        print(len(places() | places() | places()))
+    """
+    assert int(launch("job.py", script=script).out) < 1.1 * 1500
+
+
 def test_an_oom_kill_of_a_rank_is_named(limited, launch):
     script = f"bytearray(b'x') * {2 * LIMIT} if RANK else time.sleep(600)"
     run = launch("--ddp", 2, "job.py", script=script, prefix=limited)
