@@ -3,15 +3,20 @@
 cpython_suites.py SUITE[+torch] OUT.json [CASE ...]
 """
 
+import faulthandler
 import json
 import os
+import signal
 import sys
 import unittest
 from pathlib import Path
 
 from test import support
 
+CASE_SECONDS = 120
+
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it
     support.use_resources, support.verbose = [], 0
     NAME, _, WITH_TORCH = sys.argv[1].partition("+")
     os.environ["START_METHOD"] = NAME.partition("test_multiprocessing_")[2]
@@ -20,6 +25,12 @@ if os.environ["START_METHOD"]:
     from test._test_multiprocessing import install_tests_in_module_dict
 
     install_tests_in_module_dict(globals(), os.environ["START_METHOD"])
+
+
+class Result(unittest.TestResult):
+    def startTest(self, test):
+        faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
+        super().startTest(test)
 
 
 def flattened(suite):
@@ -35,7 +46,7 @@ def main():
     suite = unittest.defaultTestLoader.loadTestsFromName("__main__" if os.environ["START_METHOD"] else f"test.{NAME}")
     cases = [case for case in flattened(suite) if case.id() in sys.argv[3:] or not sys.argv[3:]]
     outcomes = {case.id(): "passed" for case in cases}
-    result = unittest.TestSuite(cases).run(unittest.TestResult())
+    result = unittest.TestSuite(cases).run(Result())
     for outcome, found in (("skipped", result.skipped), ("failed", result.failures + result.errors)):
         outcomes.update({getattr(case, "test_case", case).id(): outcome for case, _ in found})
     Path(sys.argv[2]).write_text(json.dumps(outcomes))

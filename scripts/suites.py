@@ -35,7 +35,6 @@ QUICK = ("test_subprocess", "test_threading", "test_threading+torch", *TORCH)
 # The memory guard's thread runs in a forked child too.
 EXPLAINED = {("test_threading+torch", "test.test_threading.ThreadJoinOnShutdown.test_clear_threads_states_after_fork")}
 ATTEMPTS = 3  # CPython's tests have time limits, which a busy machine misses
-SUITE_SECONDS = 1800
 
 
 def run(launcher, suite, arguments):
@@ -45,7 +44,7 @@ def run(launcher, suite, arguments):
         report = Path(folder, "outcomes.json")
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         command = [*LAUNCHERS[launcher], driver, suite, report, *arguments]
-        if status := subprocess.call(command, cwd=folder, timeout=SUITE_SECONDS, start_new_session=True, **streams):
+        if status := subprocess.call(command, cwd=folder, **streams):
             output.seek(0)
             print(f"{suite} under {launcher} ended with status {status}:\n{output.read()[-2000:]}")
             return {}
