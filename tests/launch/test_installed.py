@@ -19,6 +19,8 @@ def test_a_wheel_installed_as_a_tool_runs_the_script_under_the_active_python(lau
     run("pip", "--python", tool / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
     assert [*tool.glob("lib/*/site-packages/cpulaunch.pth")]
     assert [os.access(shim, os.X_OK) for shim in tool.glob("lib/*/site-packages/cpulaunch/_hook/bin/*")] == [True] * 2
+    shipped = {path.name for path in tool.glob("lib/*/site-packages/cpulaunch/_hook/kernels/*.[ch]")}
+    assert shipped == {path.name for path in REPOSITORY.glob("cpulaunch/_hook/kernels/*.[ch]")} > {"vectors.h"}
     (tool / "pipx_metadata.json").write_text("{}")
 
     script = "import cpulaunch; print(sys.prefix, cpulaunch.should_stop(), cpulaunch.__file__.split('/lib/')[0])"

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 from cpulaunch import build_kernels
 from cpulaunch._hook.kernels import build, native, streams
+from tests.hook.kernels import support
 from tests.hook.kernels.support import installed, threads
 
 SOURCE = """
@@ -84,6 +86,30 @@ def test_without_its_c_an_operator_is_torchs_and_one_line_says_so(cache, monkeyp
     with installed("gelu"):
         assert torch.equal(F.gelu(x), expected) and torch.equal(F.gelu(x), expected)
     assert re.fullmatch(f"cpulaunch: --fast goes on without its C code.*{cause}.*\n", capfd.readouterr().err)
+
+
+def test_threads_at_once_and_a_forked_worker_get_the_same_numbers():
+    layer, x = torch.nn.GRU(64, 64), torch.randn(32, 32, 64)
+
+    def step(_=None):
+        with streams.seeded_by(lambda: 7):
+            hidden = F.gelu(F.dropout(layer(x)[0]))
+            out = F.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=0.1)
+        return torch.autograd.grad(out.square().sum(), layer.weight_hh_l0)[0].numpy()
+
+    def work():
+        torch.set_num_threads(1)  # as a DataLoader's worker does
+        support.assert_close(torch.from_numpy(step()), expected)
+
+    with installed("rnn", "dropout", "gelu", "attention") as loaded:
+        expected = torch.from_numpy(step())
+        with threads(2), ThreadPoolExecutor(2) as pool:
+            for got in [*pool.map(step, range(4)), step()]:
+                support.assert_close(torch.from_numpy(got), expected)
+        worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        worker.start()
+        worker.join()
+    assert worker.exitcode == 0 and set(loaded) == {"rnn", "dropout", "gelu", "attention"}
 
 
 def threefry(counter, key, rounds):
