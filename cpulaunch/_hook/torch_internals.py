@@ -11,6 +11,7 @@ from .imports import after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
@@ -239,7 +240,7 @@ def plain_dispatch() -> tuple[Any, Any]:
     )
 
 
-def autograd_kernel(operator: Any) -> Any:
+def autograd_kernel(operator: Any) -> Callable[..., Any]:
     """Calls the kernel that an operator has for autograd on every device, whatever we register for the CPU."""
     key, thread_has = resolve(DISPATCH_KEY), resolve(THREAD_HAS_KEY)
     own = key.Autograd if resolve(HAS_KERNEL)(operator.name(), key.Autograd) else key.CompositeImplicitAutograd

@@ -145,4 +145,5 @@ def joint_result(logs: Sequence[ProgressLog], peak_bytes: int) -> Observation:
     losses = tuple(mean if math.isfinite(mean) else None for mean in means)
     traits = {"measure": logs[0].facts["kind"], "layers": logs[0].facts["layers"], "processes": len(windows)}
     traits.update(loader=windows[0].loader, waiting=windows[0].waiting)
+    traits["rank_bytes"] = sum(log.marks[-1].peak_bytes for log in logs)  # without workers and launchers
     return Observation(OK, rate, f"{counted}/s", peak_bytes=peak_bytes, losses=losses, traits=traits)

@@ -91,7 +91,9 @@ def interleave(name: str, variants: Mapping[str, Variant], options: Options) -> 
             for label, seen in race(commands, options.seconds)[0].items():
                 if seen.status != OK:
                     raise SystemExit(f"{label} on {model}: {seen.status}, {seen.detail}\n{seen.traceback}")
-                results[model][label].append({"samples_per_s": seen.value, "peak_rss_mb": seen.peak_bytes / 2**20})
+                # Not `peak_bytes`, which would count the torch in a peer's launcher against it.
+                megabytes = seen.traits["rank_bytes"] / 2**20
+                results[model][label].append({"samples_per_s": seen.value, "peak_rss_mb": megabytes})
             (options.folder / f"{name}.json").write_text(json.dumps(results))
     return results
 

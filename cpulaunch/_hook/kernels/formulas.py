@@ -64,8 +64,8 @@ class Formula:
         return float(self._value(last.value, values))
 
     def _value(self, node: Any, values: dict[str, float]) -> Any:
-        if isinstance(node, ast.Constant):
-            return node.value + 0.0
+        if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
+            return float(node.value)
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](self._value(node.left, values), self._value(node.right, values))
         if isinstance(node, ast.UnaryOp):

@@ -97,9 +97,10 @@ def _layers(
 def _shapes_fit(shape: _Shape, x: Any, states: list[Any], weights: list[Any], layers: int) -> bool:
     """An LSTM with projections does not."""
     hidden, wide = shape.hidden, _GATES[shape.cell] * shape.hidden
-    expected = [(layers * shape.directions, shape.batch_sizes[0], hidden)] * (2 if shape.cell == "lstm" else 1)
+    state = layers * shape.directions, shape.batch_sizes[0], hidden
+    expected: list[tuple[int, ...]] = [state, state] if shape.cell == "lstm" else [state]
     for inputs in [x.shape[-1], *[shape.directions * hidden] * (layers - 1)]:
-        expected += [(wide, inputs), (wide, hidden), *[(wide,)] * (2 * shape.biased)] * shape.directions
+        expected += [(wide, inputs), (wide, hidden), *([(wide,), (wide,)] if shape.biased else [])] * shape.directions
     filled = min(shape.batch_sizes[-1], hidden, layers, x.shape[-1]) > 0
     return filled and [tensor.shape for tensor in (*states, *weights)] == expected
 
@@ -115,7 +116,8 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, shape: _Shape, x: Any, *tensors: Any) -> Any:
         first, directions = _apart(shape, tensors)
         states = [state.clone(memory_format=torch.contiguous_format) for state in first]
-        rows, kept = x.flatten(0, -2), []
+        rows = x.flatten(0, -2)
+        kept: list[Any] = []
         out = x.new_empty(*x.shape[:-1], shape.directions * shape.hidden)
         for direction, (w_ih, w_hh, *biases) in enumerate(directions):
             gates = torch.nn.functional.linear(rows, w_ih, *biases[:1]).contiguous()
@@ -146,7 +148,8 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
             return None, *gradients_of(partial(_reference, shape), inputs, gradients, wanted)
         dout, rows = gradients[0].contiguous(), inputs[0].flatten(0, -2)
         dstates = [gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients[1:]]
-        dx, dweights = None, []
+        dx = None
+        dweights: list[Any] = []
         for direction, (weights, wants) in enumerate(zip(_apart(shape, inputs[1:])[1], _apart(shape, wanted[1:])[1])):
             gates, history = (tensor.contiguous() for tensor in kept[2 * direction : 2 * direction + 2])
             dinput = torch.empty_like(gates)
