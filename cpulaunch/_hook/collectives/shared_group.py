@@ -1,7 +1,8 @@
 """All-reduce among the ranks of one process group, through a file in /dev/shm that has no name.
 
 A tensor passes through it in chunks that fit a cache. Each rank sums one slice of a chunk and all copy the sums,
-so all get the same bits. Each of a pair adds the same two chunks instead, which moves no more data and saves a barrier.
+so all get the same bits. Each of a pair adds the other's chunk instead, which moves no more data and saves a barrier.
+It then writes its next chunk where it has just read, since its own cache holds those lines.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from . import barrier
 
 FOLDER = "/dev/shm"
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_CHUNK_BYTES_PER_THREAD, _MAX_CHUNK_BYTES = 512 << 10, 8 << 20
+_MIN_CHUNK_BYTES, _CHUNK_BYTES_PER_THREAD, _MAX_CHUNK_BYTES = 512 << 10, 1 << 20, 8 << 20
 _SHARE_OF_FREE_SPACE = 8  # DataLoader workers die when /dev/shm fills
 _SLICE_ALIGNMENT = 64  # elements
 _MAX_LAYOUTS = 256
@@ -46,14 +47,14 @@ class _Layout(NamedTuple):
     """Where a chunk of one type and length lies in the file."""
 
     outgoing: Any  # what this rank writes for the others
-    addends: Any  # of this rank's slice; in a pair, both ranks' chunks
+    addends: Any  # of this rank's slice; in a pair, the other rank's chunk
     own_sums: Any
     sums: Any
 
 
 def _rows(size: int) -> int:
-    """A chunk for each rank and one for the sums. Each of a pair has two, which it uses by turns."""
-    return 4 if size == 2 else size + 1
+    """A chunk for each rank and one for the sums. A pair needs none for the sums."""
+    return 2 if size == 2 else size + 1
 
 
 def _header_bytes(size: int) -> int:
@@ -73,11 +74,11 @@ def _host() -> int:
 def _chunk_bytes(size: int, held_bytes: int) -> int:
     space = os.statvfs(FOLDER)
     room = (space.f_bavail * space.f_frsize // _SHARE_OF_FREE_SPACE - held_bytes) // _rows(size)
-    if room < _CHUNK_BYTES_PER_THREAD:
-        needed = (_rows(size) * _CHUNK_BYTES_PER_THREAD + held_bytes) * _SHARE_OF_FREE_SPACE
+    if room < _MIN_CHUNK_BYTES:
+        needed = (_rows(size) * _MIN_CHUNK_BYTES + held_bytes) * _SHARE_OF_FREE_SPACE
         raise OSError(f"{FOLDER} has under {needed >> 20} MiB free; enlarge it, as with docker run --shm-size")
     wanted = min(torch.get_num_threads() * _CHUNK_BYTES_PER_THREAD, _MAX_CHUNK_BYTES)
-    return int(min(wanted, room - room % _CHUNK_BYTES_PER_THREAD))
+    return int(min(wanted, room - room % _MIN_CHUNK_BYTES))
 
 
 def connect(group: Any, held_bytes: int) -> SharedGroup:
@@ -174,7 +175,7 @@ class SharedGroup:
     def _reduce_chunk(self, chunk: Any, scale: float) -> None:
         pair = self.size == 2
         self._chunks += 1
-        key = (chunk.dtype, chunk.numel(), 2 * (self._chunks % 2) if pair else 0)
+        key = (chunk.dtype, chunk.numel(), (self.rank + self._chunks) % 2 if pair else self.rank)
         layout = self._layouts.get(key) or self._new_layout(*key)
         if scale == 1:
             layout.outgoing.copy_(chunk)
@@ -186,23 +187,24 @@ class SharedGroup:
                 raise _OutOfStep
             self._agreed = True
         if pair:
-            torch.add(*layout.addends, out=chunk)
+            # Not add's `alpha`, which may skip a rounding that the other rank has made.
+            (chunk if scale == 1 else chunk.mul_(scale)).add_(layout.addends)
         else:
             torch.sum(layout.addends, 0, out=layout.own_sums)
             self._barrier.wait(self._check)
             chunk.copy_(layout.sums)
 
-    def _new_layout(self, dtype: Any, length: int, first_row: int) -> _Layout:
+    def _new_layout(self, dtype: Any, length: int, own_row: int) -> _Layout:
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         width = -(-length // (self.size * _SLICE_ALIGNMENT)) * _SLICE_ALIGNMENT
         own = slice(self.rank * width, (self.rank + 1) * width)
         with torch.inference_mode(False):  # these views outlive the script's mode
             rows = torch.frombuffer(self._memory, dtype=dtype, offset=_header_bytes(self.size))
-            rows = rows.view(_rows(self.size), -1)[first_row:, :length]
-            addends = (rows[0], rows[1]) if self.size == 2 else rows[:-1, own]
-            layout = _Layout(rows[self.rank], addends, rows[-1, own], rows[-1])
-        self._layouts[dtype, length, first_row] = layout
+            rows = rows.view(_rows(self.size), -1)[:, :length]
+            addends = rows[1 - own_row] if self.size == 2 else rows[:-1, own]
+            layout = _Layout(rows[own_row], addends, rows[-1, own], rows[-1])
+        self._layouts[dtype, length, own_row] = layout
         return layout
 
     def _check(self, awaited: int, seconds: float) -> Exception | None:

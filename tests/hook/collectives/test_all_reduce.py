@@ -21,7 +21,7 @@ NOTES = {
     "interrupted_2": [],
     "out_of_step_3": ["--shm-allreduce: the ranks call all_reduce in different ways"],
     "scripts_hook_2": [GLOO + "the script has a communication hook", GLOO + "the model has sparse"],
-    "small_shm": [GLOO + "/dev/shm has under 16 MiB free"],
+    "small_shm": [GLOO + "/dev/shm has under 8 MiB free"],
     "two_hosts": [GLOO + "the ranks are on several nodes"],
     "one_without": [GLOO + "some ranks run without it"],
 }
