@@ -55,7 +55,7 @@ def data(rank, length, dtype=torch.float32):
 @ranks(2, 3)
 def sums(rank, size):
     kinds = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 0.04, torch.float16: 0.005}
-    lengths = (256, 257, 1000, 131072, 131073, 300_001)
+    lengths = (256, 257, 1000, 262144, 262145, 600_001)
     for dtype, tolerance in kinds.items():
         for length in lengths:
             tensor = data(rank, length, dtype)
@@ -72,7 +72,7 @@ def sums(rank, size):
 
 @ranks(64)
 def many_ranks(rank, size):
-    for length in (300, 140_000):
+    for length in (300, 280_000):
         tensor = torch.arange(float(length)) % 1000 + rank
         dist.all_reduce(tensor)
         assert torch.equal(tensor, torch.arange(float(length)) % 1000 * size + sum(range(size)))
