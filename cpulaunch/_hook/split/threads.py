@@ -117,7 +117,8 @@ class Threads:
         self.size, self._shards = len(shards), shards
         self.signals = 0  # that have come during a pass
         self._queues: list[queue.SimpleQueue[Any]] = []
-        self._started_for: object = None
+        self._started_in: int | None = None  # the process
+        self._sized_for: int | None = None  # torch's thread count
         self._turn = threading.RLock()
         self._over_cpus = 2 * sum(threads for _, threads in shards) - self.size > len(os.sched_getaffinity(0))
         if _GNU:  # a child cannot use the team that `_team_asleep` starts, and a small job has no other
@@ -126,8 +127,10 @@ class Threads:
     def run(self, job: Callable[[int], Any], count: int) -> list[Any]:
         """Each shard's result. The first error is raised once all have stopped."""
         with self._turn:
-            if self._started_for != (os.getpid(), torch.get_num_threads()):
+            if self._started_in != os.getpid():
                 self._start()
+            if self._sized_for != torch.get_num_threads():
+                self._size_teams()
             results, seconds = self._run(job, count)
         count_model_call(seconds)
         return results
@@ -136,15 +139,24 @@ class Threads:
         for jobs in self._queues:
             jobs.put(None)
         self._queues = [queue.SimpleQueue() for _ in self._shards]
+        own = os.sched_getaffinity(0)
         for index, jobs in enumerate(self._queues):
-            repeat(partial(self._serve, index, jobs))
+            # A thread inherits this mask. Setting its own would come after its heap's first huge page is placed.
+            with suppress(OSError):  # none are named, or the launch has said that masks are refused
+                os.sched_setaffinity(0, self._shards[index][0])
+            try:
+                repeat(partial(self._serve, index, jobs))
+            finally:
+                with suppress(OSError):
+                    os.sched_setaffinity(0, own)
+        self._started_in, self._sized_for = os.getpid(), None
+
+    def _size_teams(self) -> None:
         threads, planned = torch.get_num_threads(), sum(threads for _, threads in self._shards)
         set_threads = torch_internals.resolve(torch_internals.SET_THREADS)
 
         def settle(index: int) -> None:
-            cpus, own = self._shards[index]
-            with suppress(OSError):  # none are named, or the launch has said that masks are refused
-                os.sched_setaffinity(0, cpus)
+            own = self._shards[index][1]
             torch.get_num_threads()  # sets up this thread, which would otherwise undo the next line later
             set_threads(max(1, min(own, own * threads // planned)))
 
@@ -152,7 +164,7 @@ class Threads:
             self._run(settle, self.size)
         finally:
             set_threads(threads)  # torch also keeps the last count that was set, for threads yet to come
-        self._started_for = os.getpid(), threads
+        self._sized_for = threads
 
     def _run(self, job: Callable[[int], Any], count: int) -> tuple[list[Any], list[float]]:
         group = Group(count)
@@ -164,7 +176,7 @@ class Threads:
                     self.signals += 1
             except BaseException:  # Ctrl-C, or a signal's handler
                 self.signals += 1
-                self._started_for = None  # a shard may be stuck in the script's code
+                self._started_in = None  # a shard may be stuck in the script's code
                 group.stop()
                 raise
         error, group.error = group.error, None
