@@ -15,12 +15,23 @@ from .safety import repeat
 _CHECK_SECONDS = 0.25
 # Shares of the time that the main thread could have run but had no CPU.
 _CONTENDED, _FREE = 0.12, 0.04
-_FREE_CHECKS = 8
+_CALM_SECONDS = 2.0  # by the clock, so that they also pass while the process is stopped
+_active: list[Contention] = []
 
 
-def _seconds_queued() -> float:
-    with open("/proc/self/schedstat", "rb") as file:
-        return int(file.read().split()[1]) / 1e9
+def _schedstat() -> tuple[float, float]:
+    """The seconds that the main thread has run, and has waited for a CPU. Zeros where the kernel does not count."""
+    try:
+        with open("/proc/self/schedstat", "rb") as file:
+            ran, queued = file.read().split()[:2]
+    except OSError:
+        return 0.0, 0.0
+    return int(ran) / 1e9, int(queued) / 1e9
+
+
+def forget_contention() -> None:
+    for contention in _active:
+        contention.forget()
 
 
 def _thread_masks() -> dict[int, set[int]]:
@@ -39,20 +50,20 @@ class Contention:
         self._pinned, self._spare_threads = pinned, spare_threads
         self._pins: dict[int, set[int]] = {}
         self._idle_team: _thread.LockType | None = None
-        self._free_checks = _FREE_CHECKS
-        self._measurable = os.access("/proc/self/schedstat", os.R_OK)
-        self._last = (time.monotonic(), _seconds_queued() if self._measurable else 0.0)
         self.never_pin = False
+        self.forget()
+        _active.append(self)
+
+    def forget(self) -> None:
+        self._last, self._contended_until = _schedstat(), 0.0
 
     def check(self) -> float:
-        if self._measurable:
-            (then, before), self._last = self._last, (time.monotonic(), _seconds_queued())
-            queued = (self._last[1] - before) / max(self._last[0] - then, _CHECK_SECONDS)
-            if queued > (_FREE if self._free_checks < _FREE_CHECKS else _CONTENDED):
-                self._free_checks = 0
-            else:
-                self._free_checks += 1
-        contended = self._free_checks < _FREE_CHECKS
+        before, self._last, now = self._last, _schedstat(), time.monotonic()
+        ran, queued = self._last[0] - before[0], self._last[1] - before[1]
+        # Not a share of the clock's time, most of which a trial spends stopped.
+        if queued / max(ran + queued, _CHECK_SECONDS) > (_FREE if now < self._contended_until else _CONTENDED):
+            self._contended_until = now + _CALM_SECONDS
+        contended = now < self._contended_until
         if self._pinned:
             self._set_pinned(not (contended or self.never_pin))
         if self._spare_threads:

@@ -19,6 +19,7 @@ import time
 from typing import Any
 
 from . import steps
+from .contention import forget_contention
 from .patching import patch
 from .torch_internals import LoaderState
 
@@ -139,6 +140,8 @@ class Recorder:
                 return
             self._kind, self._count, self._losses = self._kinds.index(kind), 0, []
         self._count += 1
+        if self._count == 1:
+            forget_contention()  # It came from the trials that started beside this one, which stop at their first step.
         if self._count <= LOSSES_KEPT:
             self._note_facts(kind)
         if ends_cycle:
