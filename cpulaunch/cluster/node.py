@@ -35,8 +35,7 @@ def run_node(job: Job, rendezvous: Rendezvous, supervisor: Supervisor) -> JobEnd
     try:
         supervisor.run_until(lambda: results)
     except LauncherKilled:
-        node.link.hang_up()
-        supervisor.run_until(lambda: node.process.code is not None, _EXIT_SECONDS)
+        node.tell_other_nodes()
         raise
     return results[0]
 
@@ -64,17 +63,17 @@ class Node:
         self._port = claim(rendezvous.port) if rendezvous.node_rank == 0 else None
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = supervisor.start(_rendezvous_command(job, theirs.fileno()), lambda _: self._leave())
-        self.link = Link(ours)
-        self.link.send(messages.Join(rendezvous, len(job.plan.ranks), job.settings.role, job.settings.max_restarts))
-        self.link.listen(partial(supervisor.post, self._take))
+            self._process = supervisor.start(_rendezvous_command(job, theirs.fileno()), lambda _: self._leave())
+        self._link = Link(ours)
+        self._link.send(messages.Join(rendezvous, len(job.plan.ranks), job.settings.role, job.settings.max_restarts))
+        self._link.listen(partial(supervisor.post, self._take))
         supervisor.call_every(TICK_SECONDS, self._check_deadlines)
 
     def signal(self, number: int) -> None:
         if self._ranks:
             self._ranks.scripts.signal(number)
         if number in signals.STOP_OR_WARNING or number == signal.SIGKILL:
-            self.link.send(messages.NoMoreRestarts())
+            self._link.send(messages.NoMoreRestarts())
         if number not in signals.STOP and number != signal.SIGKILL:
             self._held_signals += [number] if number in signals.STOP_OR_WARNING and not self._ranks else []
         elif self._ranks or self._in_round:
@@ -93,6 +92,12 @@ class Node:
             self._result = result
             self._stop_round()
             self._leave()
+
+    def tell_other_nodes(self) -> None:
+        """That the launcher has died. The rendezvous process does so when we hang up, and must live until then."""
+        self._exit_seconds = _EXIT_SECONDS
+        self._link.hang_up()
+        self._supervisor.run_until(lambda: self._process.code is not None, _EXIT_SECONDS)
 
     def _take(self, message: object) -> None:
         self._heard = self._clock.now()
@@ -122,7 +127,7 @@ class Node:
         try:
             self._ranks = Ranks(self._supervisor, job, group, group.restart_count, self._failed, self._ranks_ended)
         except UserError as error:
-            self.link.send(messages.RanksFailed(error.status, str(error), final=True))
+            self._link.send(messages.RanksFailed(error.status, str(error), final=True))
             self._ranks_ended(error.status)
         while self._ranks and self._held_signals:
             self._ranks.scripts.signal(self._held_signals.pop(0))
@@ -134,11 +139,11 @@ class Node:
 
     def _failed(self, failure: Failure) -> None:
         final = failure.status == EXIT_SOLO
-        self.link.send(messages.RanksFailed(failure.status, failure.summary, failure.lost_a_peer, final))
+        self._link.send(messages.RanksFailed(failure.status, failure.summary, failure.lost_a_peer, final))
 
     def _ranks_ended(self, status: int) -> None:
         self._ranks, self._ranks_status = None, status
-        self.link.send(messages.RanksEnded(status))
+        self._link.send(messages.RanksEnded(status))
         if not self._in_round:
             self._heard = self._clock.now()
         self._leave()
@@ -158,8 +163,8 @@ class Node:
         """Once the result is known, and first the ranks and then the rendezvous process have ended."""
         if self._result is None or self._ranks:
             return
-        if self.process.code is None:
-            self._supervisor.call_later(self._exit_seconds, partial(self._supervisor.kill, self.process))
+        if self._process.code is None:
+            self._supervisor.call_later(self._exit_seconds, partial(self._supervisor.kill, self._process))
         elif on_end := self._on_end:
             self._on_end = None
             on_end(self._result)
