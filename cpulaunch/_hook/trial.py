@@ -6,7 +6,6 @@ Config: `folder`, `measure` (auto, or one of KINDS) and `warmup` (steps).
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import fcntl
@@ -21,6 +20,7 @@ from typing import Any
 from . import steps
 from .contention import forget_contention
 from .patching import patch
+from .safety import repeat
 from .torch_internals import LoaderState
 
 KINDS = ("batches", "backward", "steps")  # What may count as a step, the best last.
@@ -187,7 +187,7 @@ def _end_with_runner(folder: str) -> None:
             fcntl.flock(os.open(f"{folder}/lock", os.O_RDONLY), fcntl.LOCK_SH)
             os.killpg(0, signal.SIGKILL)
 
-    _thread.start_new_thread(wait, ())  # Unlike one of `threading`, the script cannot find and join it.
+    repeat(wait)
 
 
 def install(config: dict[str, Any]) -> Recorder | None:

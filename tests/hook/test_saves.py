@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
@@ -243,3 +244,19 @@ def test_a_failed_save_keeps_the_previous_file(tmp_path):
     with pytest.raises(RuntimeError, match="cannot pickle"):
         saves._write_draft_then_rename(str(tmp_path / "a.pt"), fail)
     assert (os.listdir(tmp_path), text_of(tmp_path / "a.pt")) == (["a.pt"], "old")
+
+
+def test_a_warning_after_a_term_wakes_a_sleeping_script(start, tmp_path):
+    process = start("""
+        import signal, sys, time
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+        open("ready", "w").close()
+        time.sleep(600)
+    """)
+    wait_for((tmp_path / "ready").exists)
+    process.terminate()
+    wait_for(lambda: len(os.listdir(f"/proc/{process.pid}/task")) > 1)
+    time.sleep(0.5)  # until it sleeps again
+    # Of two signals that come together, the kernel offers one to another thread. Naming that thread does the same.
+    os.kill(max(set(map(int, os.listdir(f"/proc/{process.pid}/task"))) - {process.pid}), signal.SIGUSR1)
+    assert process.wait(PATIENCE) == 7

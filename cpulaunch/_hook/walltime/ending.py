@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from ..safety import say
+from ..safety import repeat, say
 from ..steps import on_backward
 from .saves import has_unfinished_file, in_save_function, is_draft, may_be_checkpoint
 
@@ -68,7 +68,7 @@ class SafeEnding:
         on_backward(lambda loss: self.end_if_safe())
         # At interpreter shutdown no thread starts, and none is needed.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._end_when_idle, name="cpulaunch-ending", daemon=True).start()
+            repeat(self._end_if_idle)
 
     def before_save(self, path: str) -> None:
         if self.signal is None:
@@ -111,12 +111,11 @@ class SafeEnding:
             if may_be_checkpoint(path, args[2]) and not is_draft(path):
                 self.before_save(path)
 
-    def _end_when_idle(self) -> None:
-        while True:
-            time.sleep(POLL_SECONDS)
-            with self._lock:
-                now = time.monotonic()
-                if self._is_saving():
-                    self.saved_at = now
-                elif now > max(self._requested_at + IDLE_SECONDS, self.saved_at + IDLE_AFTER_SAVE_SECONDS):
-                    self.end_if_safe()
+    def _end_if_idle(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            if self._is_saving():
+                self.saved_at = now
+            elif now > max(self._requested_at + IDLE_SECONDS, self.saved_at + IDLE_AFTER_SAVE_SECONDS):
+                self.end_if_safe()
+        return POLL_SECONDS
