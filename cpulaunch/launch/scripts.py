@@ -79,8 +79,10 @@ class Scripts:
         self._supervisor.call_later(SIGNAL_ROUND_SECONDS, partial(self._send, number))
 
     def _send(self, number: int) -> None:
-        # A second CONT does no harm, and a missed one leaves a script stopped.
-        had_it = self._supervisor.detector.has_seen(number) and number != signal.SIGCONT
+        if number == signal.SIGCONT:  # a second one does no harm, and a missed one leaves a script stopped
+            tree.send(self._processes(), number)
+            return
+        had_it = self._supervisor.detector.has_seen(number)
         snapshot = tree.Snapshot()
         for script in self.running:
             targets = [pid for child in script.processes for pid in tree.signal_targets(child.pid, snapshot)]

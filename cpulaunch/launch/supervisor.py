@@ -249,7 +249,8 @@ class SignalDetector:
         return tree.signal_mask(self._child.pid, "ShdPnd") if self._child else frozenset()
 
     def ask(self) -> None:
-        if self._child and (pending := self.pending()):
+        # A trial gets CONT at every turn, and a new detector each time would slow it.
+        if self._child and (pending := self.pending() - {signal.SIGCONT}):
             for number in pending:
                 self._deduplicator.record(number, self)
             self._supervisor.kill(self._child)  # nothing else clears what is pending

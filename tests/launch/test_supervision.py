@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
+from cpulaunch.launch.supervisor import SIGNAL_ROUND_SECONDS
 from cpulaunch.process.ports import Reservation
 from tests.batch.support import signal_every_process
 from tests.running import REPOSITORY, wait_until
@@ -235,6 +237,18 @@ def test_ctrl_z_pauses_the_ranks_too(launch):
         wait_until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     run.touch("go")
     run.process.send_signal(signal.SIGCONT)
+    assert run.status == 0
+
+
+def test_a_turn_of_a_trial_starts_no_process(launch):
+    run = ready(launch("--ddp", 2, "job.py", script="report(f'ready{RANK}'); wait_for('go')"))
+    launcher = psutil.Process(run.process.pid)
+    wait_until(lambda: any(process.name() == "cat" for process in launcher.children(recursive=True)))
+    before = set(launcher.children(recursive=True))
+    signal_every_process(run.process.pid, signal.SIGCONT)
+    time.sleep(5 * SIGNAL_ROUND_SECONDS)
+    assert set(launcher.children(recursive=True)) == before
+    run.touch("go")
     assert run.status == 0
 
 
