@@ -53,6 +53,20 @@ def test_steps_are_counted_threads_are_forced_and_a_broken_hook_is_harmless(laun
     assert "Traceback" not in run.err
 
 
+def test_backward_is_torchs_own_once_an_optimizer_has_stepped(launch, tmp_path):
+    script = """
+        import torch
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(11):
+            weight.sum().backward()
+            optimizer.step()
+        assert not hasattr(torch.autograd.backward, "__wrapped__")
+    """
+    launch("--report", "r.json", "job.py", script=script).succeeds()
+    assert json.loads((tmp_path / "r.json").read_text())["steps"] == 10
+
+
 def test_a_script_without_loader_or_optimizer_is_timed_by_its_backward_passes_and_shards_are_shown(launch, tmp_path):
     script = """
         import torch

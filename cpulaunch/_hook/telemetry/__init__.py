@@ -15,7 +15,7 @@ from typing import Any
 from .. import torch_internals as internals
 from ..patching import patch
 from ..safety import guarded
-from ..steps import on_backward, on_batch, on_step
+from ..steps import on_backward, on_batch, on_step, progress
 from .clocks import FetchClock, StepClock
 from .counters import SITE_BYTES, Counters, new_counters
 
@@ -57,11 +57,14 @@ def install(config: dict[str, str]) -> None:
         _process.steps.batch_arrived(iterator, waited)
 
     def count_backward(loss: Any) -> None:
-        _process.steps.backward_began()
+        if progress.steps or progress.batches:
+            stop_counting_backwards()  # they are not needed, and would cost a short step several percent
+        else:
+            _process.steps.backward_began()
 
     on_step(count_step)
     on_batch(count_batch)
-    on_backward(count_backward)
+    stop_counting_backwards = on_backward(count_backward)
     patch("telemetry", "torch:set_num_threads", _noting_caller)
     patch("telemetry", internals.NEW_ITERATOR, _timed_epoch_start)
     for fetch in (internals.FETCH_BY_INDEX, internals.FETCH_FROM_ITERABLE):

@@ -40,7 +40,7 @@ class StepClock:
             self._record(0.0)
 
     def backward_began(self) -> None:
-        if progress.backwards > _OPTIMIZERS_PER_BATCH and not (progress.steps or progress.batches):
+        if progress.backwards > _OPTIMIZERS_PER_BATCH:
             self._record(0.0)
 
     def model_called(self, shard_seconds: Sequence[float]) -> None:
