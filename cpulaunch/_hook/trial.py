@@ -25,7 +25,7 @@ from .torch_internals import LoaderState
 
 KINDS = ("batches", "backward", "steps")  # What may count as a step, the best last.
 LOSSES_KEPT = 24
-_MARK_SECONDS = 0.005  # Quicker steps share a mark, which keeps their cost small.
+_MARK_SECONDS = 0.025  # Quicker steps share a mark, which keeps their cost small.
 _CALLS_INSPECTED = 200
 _LONGEST_CYCLE = 32
 
