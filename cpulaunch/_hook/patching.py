@@ -32,6 +32,7 @@ ORDER = (
     "threads",
 )
 _BUILTIN = type(len)
+_C_CLASS_METHOD = type(vars(dict)["fromkeys"])
 _IDENTITY = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 
 
@@ -63,6 +64,8 @@ class _Attribute:
     def install(self, layers: list[_Layer]) -> None:
         kind = type(self.original) if isinstance(self.original, (staticmethod, classmethod)) else None
         function = plain = self.original.__func__ if kind else self.original
+        if isinstance(plain, _C_CLASS_METHOD):  # it takes the class first, as a classmethod's function does
+            kind = classmethod
         for layer in sorted(layers, key=lambda layer: -layer.depth):
             if layer.inner is not function:
                 layer.inner, layer.function = function, self._disguise(layer.wrap(function), function, plain)

@@ -238,3 +238,10 @@ def test_every_patched_name_is_to_the_script_the_original(launch, split, special
     found = run.value("through the registry")
     assert found["signal.signal"] and [name for name in found if not found[name]] == []
     assert "switched off" not in run.err
+
+
+def test_a_class_method_written_in_c_still_gets_its_class(library):
+    """As `Function.apply` is, from torch 2.14 on."""
+    library.Table = type("Table", (dict,), {})
+    patching.patch("steps", "library:Table.fromkeys", lambda inner: lambda *args: inner(*args))
+    assert type(library.Table.fromkeys("a")) is library.Table
