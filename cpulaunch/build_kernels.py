@@ -5,8 +5,8 @@ from __future__ import annotations
 import platform
 import sys
 
-from cpulaunch._hook.kernels import build
-from cpulaunch._hook.notices import first_line
+from cpulaunch._hook.core.notices import first_line
+from cpulaunch._hook.fast import build
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from cpulaunch._hook.safety import say
+from cpulaunch._hook.core.safety import say
 
 __all__ = ["done", "should_stop"]
 

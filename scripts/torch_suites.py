@@ -108,7 +108,7 @@ def seed():
 
 def remove_thresholds():
     for name, module in list(sys.modules.items()):
-        if name.startswith("_cpulaunch_hook.kernels."):
+        if name.startswith("_cpulaunch_hook.fast."):
             for constant in vars(module):
                 if constant.startswith(("SMALLEST", "FEWEST")):
                     setattr(module, constant, 2)

@@ -93,7 +93,7 @@ def test_behind_a_conda_wrapper_ranks_have_the_hook_and_save_on_a_signal(launch,
     program = conda.environment("tools") / "bin/conda" if wrapper == "conda" else shutil.which(wrapper)
     script = """
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), report(f"saved{RANK}"), sys.exit()))
-        from _cpulaunch_hook.safety import is_main
+        from _cpulaunch_hook.core.safety import is_main
         report(f"up{RANK}", [is_main(), sys.version_info[1]])
         time.sleep(600)
     """

@@ -1,7 +1,7 @@
 """Runs inside the script's Python, as the package `_cpulaunch_hook`.
 
 It may use only the standard library and relative imports: that Python need not have cpulaunch.
-Each variable CPULAUNCH_HOOK_<FEATURE> holds the JSON config for `install` in the module <feature>.
+Each variable CPULAUNCH_HOOK_<FEATURE> holds the JSON config for `install` in that feature's module.
 """
 
 from __future__ import annotations
@@ -14,16 +14,27 @@ EXIT_SOLO = 78  # EX_CONFIG, of ranks that train alone
 CARRIED = "CPULAUNCH_CARRIED"  # the plan's variables, for a container that drops the host's
 # Mapped into each process that has both torch and the hook, so that /proc/PID/maps tells who has it.
 MARKER = "/_hook/boot/sitecustomize.py"
+_MODULES = {  # of the features that share a room
+    "threads": "defaults.threads",
+    "placement": "defaults.placement",
+    "memory": "defaults.memory",
+    "gloo": "ranks.gloo",
+    "rank_checks": "ranks.rank_checks",
+    "trial": "trial.progress",
+    "diversion": "trial.diversion",
+    "deferred_gc": "fast.deferred_gc",
+    "accelerate": "whole_model",
+}
 
 
 def activate() -> None:
     import json
     from importlib import import_module
 
-    from .imports import before_first_import, provide_cpulaunch
-    from .notices import notices
-    from .safety import claim_training, guarded, say
-    from .steps import on_first_model
+    from .core.imports import before_first_import, provide_cpulaunch
+    from .core.notices import notices
+    from .core.safety import claim_training, guarded, say
+    from .core.steps import on_first_model
 
     provide_cpulaunch()
     planned = guarded(_restore_carried, CARRIED)() or {}
@@ -33,7 +44,7 @@ def activate() -> None:
     for variable in sorted(name for name in os.environ if name.startswith(FEATURE_PREFIX)):
         feature = variable[len(FEATURE_PREFIX) :].lower()
         try:
-            import_module("." + feature, __name__).install(json.loads(os.environ[variable]))
+            import_module("." + _MODULES.get(feature, feature), __name__).install(json.loads(os.environ[variable]))
         except Exception as error:
             say(f"cannot use {variable} ({error!r}); the job goes on without {feature}")
             del os.environ[variable]  # or each of its Pythons would say the same

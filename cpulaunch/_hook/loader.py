@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import weakref
 
-from .notices import notices
-from .patching import patch
-from .safety import guarded
-from .torch_internals import end_persistent_workers
+from .core.notices import notices
+from .core.patching import patch
+from .core.safety import guarded
+from .core.torch_internals import end_persistent_workers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -64,7 +64,7 @@ def observe() -> dict[str, Any]:
         },
         "threads": torch.get_num_threads(),
         "masks": thread_masks(),
-        "unpinned": "_cpulaunch_hook.contention" in sys.modules and queued_seconds() > 0.03,
+        "unpinned": "_cpulaunch_hook.defaults.contention" in sys.modules and queued_seconds() > 0.03,
         "hook": "_cpulaunch_hook" in sys.modules,
         "libraries": libraries(),
     }

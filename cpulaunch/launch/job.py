@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cpulaunch._hook.safety import MAIN_PID
+from cpulaunch._hook.core.safety import MAIN_PID
 from cpulaunch.launch import containers, exports
 from cpulaunch.launch.hooks import hook_variable, hook_variables, route_variables
 from cpulaunch.launch.target import choose_python, command_for

@@ -14,7 +14,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 from cpulaunch._hook import MARKER
-from cpulaunch._hook.safety import MAIN_PID
+from cpulaunch._hook.core.safety import MAIN_PID
 from cpulaunch.process import signals
 
 LAUNCHER_NAME = "cpulaunch"  # as `ps` shows it; helpers are cpulaunch-SOMETHING

@@ -25,6 +25,7 @@ _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?"
 HARMLESS = frozenset({
     "sockets", "numa_nodes", "cpus", "threads", "smt", "efficiency_cores", "loader_cores", "memory", "affinity",
     "spin", "huge_pages", "workers", "prefetch", "persistent_workers", "fast", *FAST, "bf16", "ddp",
+    "flush_denormals", "int16",
 })  # fmt: skip
 BUILT_IN = {"allocator": ("auto", "glibc", "system"), "omp": ("auto",)}
 

@@ -11,7 +11,6 @@ MAX_SHARDS = 64
 FAST = (
     "channels_last",
     "fused_optimizer",
-    "flush_denormals",
     "fast_mkl",
     "fast_winograd",
     "fast_depthwise",
@@ -27,6 +26,7 @@ FAST = (
     "fast_indexing",
     "shm_allreduce",
 )
+NOT_IN_FAST = ("flush_denormals", "bf16", "int16", "compile", "ipex")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Accelerations:
     fast_clipping: bool | None = option(None, switch, "Take the norms of clip_grad_norm_ on all threads.")
     fast_indexing: bool | None = option(None, switch, "Sum rows by index in one pass, as graph networks do.")
     bf16: bool = option(False, switch, "Run the model under bfloat16 autocast, where the CPU has bf16.")
+    int16: bool = option(False, switch, "Compute large fp32 products from 16-bit integers. Tensors stay fp32.")
     compile: bool = option(False, switch, "Run the model through torch.compile.")
     ipex: bool = option(False, switch, "Apply ipex.optimize. Needs torch 2.8.")
     split: str | int | None = option(
@@ -72,7 +73,8 @@ class Accelerations:
     @property
     def accelerations(self) -> tuple[str, ...]:
         """The names of those that are on, with `fast` spelled out."""
-        values = {name: getattr(self, name) for name in (*FAST, "bf16", "compile", "ipex")}
+        values = {name: getattr(self, name) for name in FAST}
+        values |= {name: bool(getattr(self, name)) for name in NOT_IN_FAST}
         if self.ipex and self.channels_last is None:
             values["channels_last"] = True  # a part of ipex.optimize, which we do in our own way
         return tuple(name for name, value in values.items() if (self.fast if value is None else value))

@@ -31,7 +31,7 @@ def variables(folder: str, unprotected: Sequence[str], restricted: bool, environ
     """Those that turn the diversion on in a trial with this folder."""
     config = {"folder": folder, "unprotected": list(unprotected), "restricted": restricted}
     code = f"import sys; sys.path.append({os.path.dirname(cpulaunch.__path__[0])!r}); del sys.argv[0]; "
-    code += f"from cpulaunch._hook.diversion.commands import main; main({json.dumps(config)!r})"
+    code += f"from cpulaunch._hook.trial.diversion.commands import main; main({json.dumps(config)!r})"
     script = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-S", "-c", code])} "$0" "$@"\n'
     os.mkdir(f"{folder}/bin")
     for name in COMMANDS:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cpulaunch._hook.trial import KINDS
+from cpulaunch._hook.trial.progress import KINDS
 from cpulaunch.trials.measurement import OK, Method, Observation
 
 FEWEST_STEPS = 3

@@ -24,7 +24,7 @@ def run(options) -> None:
 def _gain(name: str, pairs: int) -> str:
     import torch
     import train
-    from _cpulaunch_hook.contention import Contention
+    from _cpulaunch_hook.defaults.contention import Contention
 
     model, inputs, target = train.MODELS[name]()
     batches, contention = train.batches(inputs, target, workers=2), Contention(False, spare_threads=1)

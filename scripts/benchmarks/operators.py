@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from _cpulaunch_hook.kernels import calls
+from _cpulaunch_hook.fast import calls
 from torch import nn
 
 SECONDS_A_CASE = 0.5

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 
-from cpulaunch._hook import steps, trial
+from cpulaunch._hook.core import steps
+from cpulaunch._hook.trial import progress as trial
 
 STEPS_PER_BLOCK = 4
 

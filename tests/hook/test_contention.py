@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cpulaunch._hook import contention, trial
+from cpulaunch._hook.defaults import contention
+from cpulaunch._hook.trial import progress as trial
 
 
 @pytest.fixture

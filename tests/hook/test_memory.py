@@ -74,7 +74,7 @@ def test_ulimits_count_too(launch):
 
 
 def test_without_the_guard_that_job_would_be_killed(limited, launch):
-    unguarded = "    import _cpulaunch_hook.memory as memory; memory.repeat = lambda task: None"
+    unguarded = "    import _cpulaunch_hook.defaults.memory as memory; memory.repeat = lambda task: None"
     assert launch("--allocator", "glibc", "job.py", script=unguarded + FRAGMENTING, prefix=limited).status == 137
 
 

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from cpulaunch._hook import patching, torch_internals
+from cpulaunch._hook.core import patching, torch_internals
 from tests.running import CPUS, needs_two_cpus
 
 LIBRARY = """
@@ -109,7 +109,7 @@ def test_torch_has_each_private_name():
 
 
 COMPILERS = """
-from cpulaunch._hook import patching, steps
+from cpulaunch._hook.core import patching, steps
 calls, events = [], []
 def counting(inner):
     def counted(*args, **kwargs):
@@ -150,7 +150,7 @@ def test_patches_survive_torchscript_and_torch_compile(tmp_path):
 def test_what_a_default_launch_patches(launch):
     script = """
         import _thread, subprocess, threading
-        from _cpulaunch_hook.patching import applied
+        from _cpulaunch_hook.core.patching import applied
         seen = [sorted(applied()), _thread._count()]
         import torch
         seen.append(sorted(applied()))
@@ -167,7 +167,7 @@ def test_what_a_default_launch_patches(launch):
 
 IDENTITY = """
     import inspect, multiprocessing.util, pickle, subprocess, threading, torch
-    from _cpulaunch_hook import patching, torch_internals
+    from _cpulaunch_hook.core import patching, torch_internals
 
     def traits(function):
         try:

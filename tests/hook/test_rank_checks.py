@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 SETUP = """
-from cpulaunch._hook import patching, rank_checks, without_gpu
+from cpulaunch._hook.core import patching
+from cpulaunch._hook.ranks import rank_checks, without_gpu
 rank_checks._BatchCheck(), rank_checks._SoloCheck(), rank_checks._ExchangeCheck(), without_gpu.install()
 net, x = nn.Linear(4, 4), torch.ones(2, 4)
 group = {"store": dist.HashStore(), "rank": 0, "world_size": 1}

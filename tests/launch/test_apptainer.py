@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("apptainer")
 
 ARRIVED = """
     report("seen", {
-        "features": sorted(name.split(".")[1] for name in sys.modules if name.startswith("_cpulaunch_hook.")),
+        "features": sorted(name.split(".")[-1] for name in sys.modules if name.startswith("_cpulaunch_hook.")),
         "path": [path for path in sys.path if path.startswith(("/opt/site", "/mine"))],
         "threads": os.environ.get("OMP_NUM_THREADS"),
         "preload": os.environ.get("LD_PRELOAD", ""),

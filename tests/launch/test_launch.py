@@ -90,7 +90,7 @@ def test_the_loss_is_plain_pythons(launch):
 def test_the_hooks_threads_run_before_the_script_can_end(launch):
     script = """
         import _thread
-        from _cpulaunch_hook.safety import repeat
+        from _cpulaunch_hook.core.safety import repeat
         sys.setswitchinterval(1000)
         before = _thread._count()
         repeat(lambda: 1000)

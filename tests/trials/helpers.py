@@ -11,10 +11,10 @@ from cpulaunch.trials.protection import OVERLAY
 # Starting torch takes seconds, so scripts that test the runner alone tell the hook of their steps themselves.
 STEPPING = """\
 import os, signal, sys, time
-import _cpulaunch_hook.steps
+import _cpulaunch_hook.core.steps
 def step(work=20_000):
     sum(range(work))
-    for callback in _cpulaunch_hook.steps._steps.callbacks:
+    for callback in _cpulaunch_hook.core.steps._steps.callbacks:
         callback(None)
 """
 

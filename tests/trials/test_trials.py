@@ -6,7 +6,7 @@ import textwrap
 import psutil
 import pytest
 
-from cpulaunch._hook.trial import leading_size
+from cpulaunch._hook.trial.progress import leading_size
 from cpulaunch.trials import trial as trial_module
 from cpulaunch.trials.measurement import Method, MetricReader, read_number
 from cpulaunch.trials.protection import LANDLOCK, OVERLAY
@@ -161,11 +161,11 @@ def test_an_earlier_stage_of_a_wrapper_does_not_add_to_the_rate():
 
 def test_the_window_opens_only_once_features_have_timed_themselves(project, records):
     put(project, {"job.py": STEPPING + textwrap.dedent("""
-        _cpulaunch_hook.steps.warming_up.add("split")
+        _cpulaunch_hook.core.steps.warming_up.add("split")
         for _ in range(10):
             step(0)
             time.sleep(0.03)
-        _cpulaunch_hook.steps.warming_up.clear()
+        _cpulaunch_hook.core.steps.warming_up.clear()
         for _ in range(5):
             step(0)
             time.sleep(0.01)

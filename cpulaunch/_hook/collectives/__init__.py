@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import torch_internals as internals
-from ..notices import notices
-from ..patching import patch
+from ..core import torch_internals as internals
+from ..core.notices import notices
+from ..core.patching import patch
 from .shared_group import DTYPES, SharedGroup, Unavailable, connect
 
 MAX_RANKS = 64

@@ -21,8 +21,8 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from .. import torch_internals as internals
-from ..notices import notices
+from ..core import torch_internals as internals
+from ..core.notices import notices
 from . import barrier
 
 FOLDER = "/dev/shm"

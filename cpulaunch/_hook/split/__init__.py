@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import sys
 
-from ..imports import after_import
-from ..notices import notices
-from ..patching import patch
-from ..safety import is_main
+from ..core.imports import after_import
+from ..core.notices import notices
+from ..core.patching import patch
+from ..core.safety import is_main
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

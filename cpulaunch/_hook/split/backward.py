@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from .. import torch_internals
+from ..core import torch_internals
 from .proof import Cut, Part
 from .threads import Threads, this
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..accelerate.calls import only_wraps
-from ..steps import on_backward
+from ..core import torch_internals
+from ..core.steps import on_backward
+from ..whole_model.calls import only_wraps
 from .forward import Splitter
 from .model import Model
 from .trace import check_layer, running

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..memory import Allocator
-from ..notices import notices
-from ..safety import is_training
+from ..core import torch_internals
+from ..core.notices import notices
+from ..core.safety import is_training
+from ..defaults.memory import Allocator
 from .backward import Graph, Source, joined, output_of
 from .nested import Refusal, check_unchanged, flatten, rebuilt
 from .proof import Proof, parts_of
@@ -21,7 +21,7 @@ from .shard import Shard, share_dropout_masks
 from .state import Generators, State, check_side_effects
 from .threads import Threads, check_openmp
 
-_STREAMS = __name__.rsplit(".", 2)[0] + ".kernels.streams"
+_STREAMS = __name__.rsplit(".", 2)[0] + ".fast.streams"
 
 
 class Splitter:

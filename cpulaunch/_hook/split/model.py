@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
+from ..core import torch_internals
 from ..telemetry import count_model_call
 from .forward import Splitter
 from .nested import Refusal, check_unchanged, explain, flatten

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..notices import first_line
+from ..core.notices import first_line
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), range, enum.Enum, type)
 SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..patching import override_operator
+from ..core import torch_internals
+from ..core.patching import override_operator
 from . import collectives
 from .nested import Refusal, flatten, mapped
 from .proof import Cut, Part, Proof, picked_rows

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
+from ..core import torch_internals
 from .nested import SCALARS, Refusal
 from .trace import HOOKS
 

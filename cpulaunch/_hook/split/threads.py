@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..safety import repeat
+from ..core import torch_internals
+from ..core.safety import repeat
 from ..telemetry import count_model_call
 from .nested import Refusal
 

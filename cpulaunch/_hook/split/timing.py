@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from ..notices import first_line, notices
-from ..steps import progress, warming_up
+from ..core.notices import first_line, notices
+from ..core.steps import progress, warming_up
 
 # The schedule is counted, not timed, so that two runs with the same verdicts compute the same.
 ROUNDS = 4  # split ones, and then as many whole ones

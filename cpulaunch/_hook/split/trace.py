@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import torch_internals
+from ..core import torch_internals
 from .nested import Refusal, explain, flatten, mapped
 
 # They tell about a tensor, and nothing of its values. What Python makes of a size shows in the operators after.

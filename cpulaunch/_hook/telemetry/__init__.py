@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from .. import torch_internals as internals
-from ..patching import patch
-from ..safety import guarded
-from ..steps import on_backward, on_batch, on_step, progress
+from ..core import torch_internals as internals
+from ..core.patching import patch
+from ..core.safety import guarded
+from ..core.steps import on_backward, on_batch, on_step, progress
 from .clocks import FetchClock, StepClock
 from .counters import SITE_BYTES, Counters, new_counters
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..steps import progress
-from ..torch_internals import LoaderState
+from ..core.steps import progress
+from ..core.torch_internals import LoaderState
 from .counters import MAX_SHARDS, RING_STEPS, STALL_SECONDS, Counters
 
 # More optimizer steps than this on one batch mean that no DataLoader feeds the loop.

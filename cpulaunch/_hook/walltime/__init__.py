@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..patching import patch
-from ..safety import is_main, is_training
-from ..steps import on_first_model
+from ..core.patching import patch
+from ..core.safety import is_main, is_training
+from ..core.steps import on_first_model
 from .handlers import Handlers
 from .saves import guard_torch_save
 from .workers import protect_workers

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 
-from ..safety import repeat, say
-from ..steps import on_backward
+from ..core.safety import repeat, say
+from ..core.steps import on_backward
 from .saves import has_unfinished_file, in_save_function, is_draft, may_be_checkpoint
 
 TYPE_CHECKING = False

@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 
-from ..patching import patch
-from ..safety import is_training
+from ..core.patching import patch
+from ..core.safety import is_training
 from .ending import SafeEnding
 
 TYPE_CHECKING = False

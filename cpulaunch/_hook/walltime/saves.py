@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 
-from ..patching import patch
+from ..core.patching import patch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import signal
 import sys
 import threading
 
-from ..patching import patch
-from ..safety import guarded
+from ..core.patching import patch
+from ..core.safety import guarded
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

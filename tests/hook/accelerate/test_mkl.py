@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cpulaunch._hook.accelerate.mkl import library_returning_one
+from cpulaunch._hook.fast.mkl import library_returning_one
 from cpulaunch.launch.hooks import hook_variables
 from cpulaunch.planner.features import holds_mkl_back
 from cpulaunch.probe.root import Root
@@ -54,7 +54,7 @@ def test_a_refusal_costs_one_line(tmp_path):
 
 
 def test_an_mkl_that_keeps_its_generic_kernels_costs_one_line(tmp_path):
-    says_no = "from _cpulaunch_hook.accelerate import mkl; mkl._RETURN_ONE = mkl._RETURN_ONE.replace(b'\\1', b'\\0')"
+    says_no = "from _cpulaunch_hook.whole_model import mkl; mkl._RETURN_ONE = mkl._RETURN_ONE.replace(b'\\1', b'\\0')"
     done = run([sys.executable, "-c", says_no + MULTIPLIES], tmp_path, HOOK)
     assert done.stderr.startswith("cpulaunch: --fast-mkl has no effect: MKL 20") and done.stderr.count("\n") == 1
 

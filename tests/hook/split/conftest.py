@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 
-from cpulaunch._hook.notices import notices
-from cpulaunch._hook.patching import patch
+from cpulaunch._hook.core.notices import notices
+from cpulaunch._hook.core.patching import patch
 from cpulaunch._hook.split import forward
 from cpulaunch._hook.split.calls import Calls
 

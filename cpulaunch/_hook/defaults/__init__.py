@@ -1,0 +1,1 @@
+"""What every launch does: threads, placement and memory."""

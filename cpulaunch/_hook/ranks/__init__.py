@@ -1,0 +1,1 @@
+"""What each rank of a DDP job gets."""
