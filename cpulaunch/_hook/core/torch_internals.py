@@ -128,12 +128,9 @@ LOAD_SCRIPT_MODULE = "torch:_C.import_ir_module"
 # Accelerations
 
 EXTENSION = "torch:_C"
-WITHOUT_OVERRIDES = "torch:_C.DisableTorchFunction"
 WITHOUT_SUBCLASSES = "torch:_C.DisableTorchFunctionSubclass"
 DISPATCH_MODES = "torch:_C._len_torch_dispatch_stack"
 INCREMENT_VERSION = "torch.autograd.graph:increment_version"
-NEW_CONVOLUTION = "torch.nn.modules.conv:_ConvNd.__init__"
-LOADED_CONVOLUTION = "torch.nn.modules.conv:_ConvNd.__setstate__"
 COMPILER_ERROR = "torch._dynamo.exc:TorchDynamoException"
 
 
@@ -154,10 +151,6 @@ def mark_written(tensors: list[Any]) -> None:
 
 def buffers_of(module: Any) -> Any:
     return module._buffers
-
-
-def has_forward_hooks(module: Any) -> bool:
-    return bool(module._forward_hooks)
 
 
 def is_compiled(module: Any) -> bool:

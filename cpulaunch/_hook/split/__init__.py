@@ -11,7 +11,6 @@ import sys
 
 from ..core.imports import after_import
 from ..core.notices import notices
-from ..core.patching import patch
 from ..core.safety import is_main
 
 TYPE_CHECKING = False
@@ -24,9 +23,10 @@ def install(config: dict[str, Any]) -> None:
         if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
             notices.tell(f"--split needs torch 2.8 or newer; {sys.executable} has {torch.__version__}")
         elif is_main():
-            from .calls import Calls
+            from ..core.models import intercept_models
+            from .model import handlers
 
-            patch("split", "torch.nn.modules.module:Module.__call__", Calls(config).wrap)
+            intercept_models("split", *handlers(config))
 
     notices.quiet = config["quiet"]
     after_import("torch", start)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
+import os
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,17 +13,48 @@ from typing import Any
 import torch
 
 from ..core import torch_internals
+from ..core.models import Call, is_real_call, record_of
+from ..core.steps import on_backward
 from ..telemetry import count_model_call
 from .forward import Splitter
 from .nested import Refusal, check_unchanged, explain, flatten
 from .proof import Proof, prove
 from .state import Generators, State, check_side_effects
 from .timing import Timing
-from .trace import Recorder, check_autograd, check_layer, check_tensor
+from .trace import Recorder, check_autograd, check_layer, check_tensor, running
 
 _MAX_OPERATORS = 100_000  # in all proofs that are kept, about 100 MB
 _TELL_AFTER, _PAUSE_AFTER, _MAX_PAUSE = 5, 64, 256  # calls in a row that were not split
 _MAX_FAILURES = 3
+
+
+def handlers(config: dict[str, Any]) -> tuple[Call, Call]:
+    """For the calls of models, and for those of their layers."""
+    splitter, pid = Splitter(config), os.getpid()
+    models: dict[int, Model] = {}
+
+    def call_layer(inner: Call, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return inner(module, *args, **kwargs) if running.mode is None else check_layer(inner, module, args, kwargs)
+
+    def call_model(inner: Call, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = type(module).__name__
+        if running.mode is None and os.getpid() == pid and is_real_call():
+            if threading.get_ident() == threading.main_thread().ident:
+                return record_of(module, models, partial(Model, name, splitter)).call(inner, module, args, kwargs)
+            splitter.tell(name, "it is called outside the main thread")
+        return call_layer(inner, module, args, kwargs)
+
+    def forget_states(phase: str, info: dict[str, int]) -> None:
+        """A State may lead back to its model, which could then never be freed. It is quickly made again."""
+        if phase == "start" and info["generation"] == 2:
+            for model in list(models.values()):
+                model.state = None
+
+    atexit.register(splitter.tell_if_unused)
+    gc.callbacks.append(forget_states)
+    if not config["forced"]:
+        on_backward(lambda loss: None)  # so that backward passes are counted
+    return call_model, call_layer
 
 
 class _Signature:
@@ -43,7 +78,7 @@ class Model:
         self._told = False
         self._writes = self._switches = 0
 
-    def call(self, inner: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, inner: Call, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._timing.before_call()
         try:
             run = self._choose(inner, module, (args, kwargs))
@@ -55,7 +90,7 @@ class Model:
         self._count_whole()
         return inner(module, *args, **kwargs)
 
-    def _choose(self, inner: Callable[..., Any], module: Any, arguments: Any) -> Callable[[], Any] | None:
+    def _choose(self, inner: Call, module: Any, arguments: Any) -> Callable[[], Any] | None:
         """None for a plain call. What is quick to rule out comes first, so that such calls cost next to nothing."""
         training = torch.is_grad_enabled()
         given = [*arguments[0], *arguments[1].values()]

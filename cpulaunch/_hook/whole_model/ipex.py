@@ -54,8 +54,7 @@ class Ipex:
     def _optimize(self, model: Any, optimizer: Any) -> None:
         if self._ipex is None:
             self._ipex = _import_quietly()
-            # It would convert the weights. Our own channels-last converts activations instead.
-            self._ipex.disable_auto_channels_last()
+            self._ipex.disable_auto_channels_last()  # it would change the strides of weights and activations
         before = dict(vars(optimizer))
         self._ipex.optimize(
             model,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..core import torch_internals as internals
+from ..core.models import intercept_models, is_real_call, record_of
 from ..core.notices import first_line, notices
 from ..core.patching import patch
 from ..core.safety import guarded, say
@@ -18,6 +19,18 @@ from ..core.tensors import map_tensors, tensors_in
 from .snapshot import Snapshot
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def install(use: list[str]) -> None:
+    shared = Shared(use)
+    models: dict[int, Model] = {}
+
+    def call(inner: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_real_call():
+            return inner(module, *args, **kwargs)
+        return record_of(module, models, partial(Model, shared)).call(inner, module, *args, **kwargs)
+
+    intercept_models("accelerate", call)
 
 
 class Shared:
@@ -147,7 +160,6 @@ def _tensors_of(module: Any) -> list[Any]:
 
 
 def _suiting(module: Any) -> list[str]:
-    """Neither suits a loss or a transform, which have no weights."""
     weights = [tensor for tensor in _tensors_of(module) if isinstance(tensor, torch.nn.Parameter)]
     compiled = internals.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
     suits = {
@@ -162,11 +174,9 @@ def _widened(tensor: Any) -> Any:
 
 
 def _is_real_work(inputs: list[Any]) -> bool:
-    """Not tracing for an export, which must record the script's own model, nor loading data."""
-    if not all(type(tensor) in _PLAIN_TENSORS and tensor.is_cpu for tensor in inputs):
-        return False
-    in_functorch = internals.resolve(internals.IN_FUNCTORCH)
-    return not (torch.jit.is_tracing() or in_functorch() or torch.utils.data.get_worker_info())
+    """Not a transform or an export, which must see the script's own model."""
+    plain = all(type(tensor) in _PLAIN_TENSORS and tensor.is_cpu for tensor in inputs)
+    return plain and not internals.resolve(internals.IN_FUNCTORCH)()
 
 
 def _flags(names: list[str]) -> str:

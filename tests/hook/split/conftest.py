@@ -3,10 +3,10 @@ import functools
 import pytest
 import torch
 
+from cpulaunch._hook.core.models import intercept_models
 from cpulaunch._hook.core.notices import notices
-from cpulaunch._hook.core.patching import patch
 from cpulaunch._hook.split import forward
-from cpulaunch._hook.split.calls import Calls
+from cpulaunch._hook.split.model import handlers
 
 SHARDS = 3  # so that most batches divide unevenly
 
@@ -14,7 +14,7 @@ SHARDS = 3  # so that most batches divide unevenly
 @functools.cache
 def calls():
     """One for the process, whose threads last."""
-    return Calls({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system", "knobs": []})
+    return handlers({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system", "knobs": []})
 
 
 class Split:
@@ -24,7 +24,7 @@ class Split:
         self.count, self.lines = 0, []
 
     def run(self, function):
-        undo = patch("split", "torch.nn.modules.module:Module.__call__", calls().wrap)
+        undo = intercept_models("split", *calls())
         try:
             torch.manual_seed(0)
             return function()
