@@ -1,0 +1,33 @@
+"""Where --fast keeps what it has found out about this processor, this torch and this code of ours."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+import torch
+
+_MODEL = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
+
+
+def path(kind: str) -> Path:
+    """A name in the user's cache. Neither it nor its folder need exist."""
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(folder, "cpulaunch", "fast", f"{kind}-{_setting()}")
+
+
+@cache
+def _setting() -> str:
+    facts = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.__config__.show()]
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        facts += [line for line in takewhile(str.strip, lines) if line.startswith(_MODEL)]
+    digest = hashlib.sha256(repr(facts).encode())
+    here = Path(__file__).parent
+    for source in sorted([*here.rglob("*.py"), *here.parents[1].glob("native/*.[ch]")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
