@@ -35,10 +35,12 @@ def activate() -> None:
     from .core.notices import notices
     from .core.safety import claim_training, guarded, say
     from .core.steps import on_first_model
+    from .defaults.precision import check_first_backward
 
     provide_cpulaunch()
     planned = guarded(_restore_carried, CARRIED)() or {}
     on_first_model(claim_training)
+    on_first_model(check_first_backward)
     if sys.platform == "linux":
         before_first_import(["torch"], _map_marker)
     for variable in sorted(name for name in os.environ if name.startswith(FEATURE_PREFIX)):

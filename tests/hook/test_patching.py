@@ -161,7 +161,9 @@ def test_what_a_default_launch_patches(launch):
     without_torch, threads, with_torch, with_a_model = run.value("seen")
     assert without_torch == ["os:_Environ.__contains__", "os:_Environ.get", "os:_Environ.setdefault"]
     assert threads == 0
-    assert with_a_model == [*without_torch, "torch.utils.data._utils.worker:_worker_loop", "torch:set_num_threads"]
+    lasting = ["torch.utils.data._utils.worker:_worker_loop", "torch:set_num_threads"]
+    until_first_backward = ["torch.autograd:backward", "torch.autograd:grad"]
+    assert with_a_model == [*without_torch, *until_first_backward, *lasting]
     assert with_torch == sorted([*with_a_model, "torch.nn.modules.module:Module.register_parameter"])
 
 
