@@ -11,7 +11,7 @@ from cpulaunch.planner.openmp import Binding
 from cpulaunch.planner.variables import BINDING_VARIABLES, preloaded_allocator, users_value
 from cpulaunch.settings import Settings
 
-OLDEST_TORCH = "2.8"
+OLDEST_TORCH = "2.10"
 
 
 def plan_shards(

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 def install(config: dict[str, Any]) -> None:
     def start(torch: Any) -> None:
-        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
-            notices.tell(f"--split needs torch 2.8 or newer; {sys.executable} has {torch.__version__}")
+        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):  # earlier ones count references otherwise
+            notices.tell(f"--split needs torch 2.10 or newer; {sys.executable} has {torch.__version__}")
         elif is_main():
             from ..core.models import intercept_models
             from .model import handlers

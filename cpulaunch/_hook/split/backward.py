@@ -83,7 +83,9 @@ class Graph:
         create = torch.is_grad_enabled()
         self.keep |= create  # the derivatives' graph leads through this one
         given = {at: gradient.to_dense() for at, gradient in gradients.items() if gradient is not None}
-        accumulate = not create and targets is self.sources  # which gives tensors that we may add to
+        accumulate = not create and all(
+            isinstance(t, Source) for t in targets
+        )  # which gives tensors that we may add to
 
         def backward(index: int) -> tuple[list[Any], list[Any]]:
             leaves, roots, hooks, this.group.in_torch[index] = [], {}, [], True
@@ -117,7 +119,7 @@ class Graph:
                 found = [g.to_dense() if g is not None and t.made_sparse else g for g, t in zip(found, targets)]
             return leaves, list(found)
 
-        if not given:
+        if not (given and targets):
             return [None] * len(targets)
         leaves, found = zip(*self.threads.run(backward, len(self.parts)))
         pieces = [list(each) for each in zip(*found)]
@@ -155,6 +157,13 @@ def _replace_gradient(edge: Any, gradient: Any) -> Any:
     return edge.node.register_prehook(replace)
 
 
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(_will_run(node))
+    except RuntimeError:  # for a leaf whose gradient autograd.grad returns
+        return True
+
+
 class _Shards(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, graph: Graph, values: list[Any], *sources: Any) -> Any:
@@ -167,8 +176,12 @@ class _Shards(torch.autograd.Function):  # type: ignore[misc]
         graph, keep = ctx.graph, _keeps_graph()
         if not graph.outputs:
             raise RuntimeError("Trying to backward through the graph a second time; specify retain_graph=True")
-        totals = graph.pull(dict(enumerate(gradients)), graph.sources, keep, graph.barred_in == _this_backward())
-        if not keep and not graph.keep and all(gradient is not None for gradient in gradients):
+        # After backward(inputs=…), the other weights may have been stepped, and their part of the graph must not run.
+        wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _is_wanted(node)]
+        targets, barred = [graph.sources[at] for at in wanted], graph.barred_in == _this_backward()
+        found = dict(zip(wanted, graph.pull(dict(enumerate(gradients)), targets, keep, barred)))
+        totals = [found.get(at) for at in range(len(graph.sources))]
+        if not (keep or graph.keep) and len(wanted) == len(totals) and all(each is not None for each in gradients):
             graph.sources, graph.outputs = [], []  # a script may keep its losses, and with them this node
         return None, None, *totals
 

@@ -11,7 +11,7 @@ import torch
 from .proof import Cut, Part
 from .rules import CLASS_LOSSES, EXTREMES, LOSSES
 from .threads import this
-from .trace import Step, name_of, unnoticed
+from .trace import Step, name_of
 
 _batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default
 
@@ -99,9 +99,8 @@ def _count(step: Step) -> int:
 
 def batch_norm(step: Step, args: Any, kwargs: dict[str, Any], shares: Any) -> tuple[Any, Callable[[], None]]:
     """The result, and a function that updates the running statistics. `shares` are the shards' of the batch."""
-    given, running_mean, running_variance = args
-    with unnoticed():
-        x, wide = given[...], torch.promote_types(given.dtype, torch.float32)
+    x, running_mean, running_variance = args
+    wide = torch.promote_types(x.dtype, torch.float32)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         own = torch.stack(torch.batch_norm_update_stats(x.to(wide), None, None, 0.0))  # far quicker than var_mean
         means, variances = torch.stack(this.group.all_gather(step, own), 1)
@@ -110,8 +109,6 @@ def batch_norm(step: Step, args: Any, kwargs: dict[str, Any], shares: Any) -> tu
     weight = torch.ones_like(mean) if kwargs["weight"] is None else kwargs["weight"].to(wide)
     bias = torch.zeros_like(mean) if kwargs["bias"] is None else kwargs["bias"].to(wide)
     result = _BatchNorm.apply(x, weight, bias, mean, variance, kwargs["eps"], step)
-    if not isinstance(given, torch.nn.Parameter):
-        result.__class__ = type(given)  # --channels-last marks its layout so
 
     def update() -> None:
         for running, now in (running_mean, mean), (running_variance, variance * _count(step) / (_count(step) - 1)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +12,13 @@ import torch
 from ..core import torch_internals
 from ..core.notices import notices
 from ..core.safety import is_training
+from ..core.snapshot import Generators
 from ..defaults.memory import Allocator
 from .backward import Graph, Source, joined, output_of
 from .nested import Refusal, check_unchanged, flatten, rebuilt
 from .proof import Proof, parts_of
 from .shard import Shard, share_dropout_masks
-from .state import Generators, State, check_side_effects
+from .state import State, check_side_effects
 from .threads import Threads, check_openmp
 
 _STREAMS = __name__.rsplit(".", 2)[0] + ".fast.streams"
@@ -68,7 +68,8 @@ class Splitter:
         try:
             shards, results, outputs = zip(*self._threads.run(forward, len(parts)))
             check_side_effects(state, generators)
-            _check_agreement(shards)
+            if any(shard.proof.cuts != shards[0].proof.cuts for shard in shards):
+                raise Refusal("its shards took different paths")
             given = {**shards[0].outside, **{ref.number: t for ref, t in zip(proof.trace.inputs, tensors)}}
             result = rebuilt(results[0], outputs[0], self._joined(shards, outputs, given))
         except (Refusal, Exception):
@@ -96,16 +97,6 @@ class Splitter:
             with torch.enable_grad():
                 values.update(zip(made, graph.attach([values[n] for n in made], earlier)))
         return list(values.values())
-
-
-def _check_agreement(shards: Any) -> None:
-    first = shards[0]
-    for shard in shards[1:]:
-        if shard.proof.cuts != first.proof.cuts:
-            raise Refusal("its shards took different paths")
-        # Anything else that we did not see made may have been made from a part of the batch.
-        if not all(map(operator.is_, shard.outside.values(), first.outside.values())):
-            raise Refusal("it makes a tensor out of torch's sight, as NumPy, TorchScript or an extension do")
 
 
 def _modes_of_this_thread() -> Callable[[Shard], Any]:

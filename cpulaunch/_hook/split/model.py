@@ -14,14 +14,15 @@ import torch
 
 from ..core import torch_internals
 from ..core.models import Call, is_real_call, record_of
+from ..core.snapshot import Generators
 from ..core.steps import on_backward
 from ..telemetry import count_model_call
 from .forward import Splitter
 from .nested import Refusal, check_unchanged, explain, flatten
 from .proof import Proof, prove
-from .state import Generators, State, check_side_effects
+from .state import State, check_side_effects
 from .timing import Timing
-from .trace import Recorder, check_autograd, check_layer, check_tensor, running
+from .trace import Recorder, check_autograd, check_layer, check_tensor, running, settings
 
 _MAX_OPERATORS = 100_000  # in all proofs that are kept, about 100 MB
 _TELL_AFTER, _PAUSE_AFTER, _MAX_PAUSE = 5, 64, 256  # calls in a row that were not split
@@ -131,10 +132,10 @@ class Model:
         if state.refusal:
             raise Refusal(state.refusal)
         self._weights = self._weights or sum(t.numel() for t in state.tensors if type(t) is torch.nn.Parameter)
-        shapes = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors)
+        shapes = tuple((tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_contiguous()) for tensor in tensors)
         frozen = bytes(tensor.requires_grad for tensor in state.tensors)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
-        key, known = (structure, shapes, state.flags, frozen, modes), self._signatures
+        key, known = (structure, shapes, state.flags, frozen, modes, settings()), self._signatures
         signature = known.pop(key, None)
         if signature is None:
             signature = _Signature()
@@ -178,7 +179,7 @@ class Model:
             return result
         # An error that is the script's own now comes as under plain python, and counts as no failure.
         self._timing.drop_round()
-        if state.changes(undo=False):  # a signal's handler has written, and the record is not to blame
+        if state.changes():  # a signal's handler has written, and the record is not to blame
             return call(*arguments)
         result = self._record(signature, state, call, arguments)
         signature.failures += 1

@@ -1,4 +1,4 @@
-"""Reaches the tensors in the arguments and results of an operator or a model."""
+"""The arguments and results of an operator or a model, refused unless all that they hold is understood."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from ..core import tensors as walking
 from ..core.notices import first_line
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), range, enum.Enum, type)
 SCALARS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _EXACT_SCALARS = frozenset(SCALARS)
-MAX_ITEMS = 10_000
 
 
 class Refusal(BaseException):
@@ -52,34 +52,24 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def flatten(value: Any, texts: bool = True) -> tuple[tuple[Any, ...], list[Any]]:
-    """The structure of a model's arguments or result, with all that is no tensor; and each tensor once.
-
-    Without `texts`, lists of strings are left out: they are the samples' names, and differ at each call.
-    """
-    structure: list[Any] = []
-    tensors: dict[int, tuple[int, Any]] = {}
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        structure.append(type(item))
-        if isinstance(item, torch.Tensor):
-            structure[-1] = tensors.setdefault(id(item), (len(tensors), item))[0]
-        elif _is_scalar(item):
-            structure.append(item)
-        elif texts or type(item) is not list or {*map(type, item)} != {str}:
-            inside = _contents(item)
-            structure.append(len(inside))
-            pending += reversed(inside)
-        if len(structure) + len(pending) > MAX_ITEMS:  # also ends a structure that holds itself
-            raise Refusal(f"it takes or returns over {MAX_ITEMS} Python objects")
-    return tuple(structure), [tensor for _, tensor in tensors.values()]
+    """Without `texts`, lists of strings are left out: they are the samples' names, and differ at each call."""
+    structure, tensors = walking.flatten(value, _contents if texts else _contents_without_texts)
+    if len(structure) > walking.MAX_ITEMS:
+        raise Refusal(f"it takes or returns over {walking.MAX_ITEMS} Python objects")
+    return structure, tensors
 
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, SCALARS) or (type(value).__module__ == "numpy" and not hasattr(value, "__len__"))
 
 
-def _contents(value: Any) -> list[Any]:
+def _contents_without_texts(value: Any) -> list[Any] | None:
+    return [] if type(value) is list and {*map(type, value)} == {str} else _contents(value)
+
+
+def _contents(value: Any) -> list[Any] | None:
+    if _is_scalar(value):
+        return None
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     attributes = [*getattr(value, "__dict__", {}).items(), *(getattr(value, name, None) for name in slots)]
     if isinstance(value, (tuple, list, dict)):

@@ -106,7 +106,7 @@ def prove(trace: Trace) -> Proof:
 def _check_work(proof: Proof) -> None:
     """An argument such as the labels can always be cut, and would leave all the work to each shard."""
     numbers = [{ref.number for ref in step.operands} for step in proof.trace.steps]
-    if not any(mentioned & proof.cuts.keys() and mentioned & proof.trace.outside for mentioned in numbers):
+    if not any(mentioned & proof.cuts.keys() and mentioned & proof.trace.outside.keys() for mentioned in numbers):
         raise Refusal("its batch meets no weight")
     for step in proof.trace.steps:
         if step.name == "batch_norm" and step.deferred and step.args[0].number not in proof.cuts:

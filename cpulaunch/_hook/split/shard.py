@@ -16,7 +16,7 @@ from .nested import Refusal, flatten, mapped
 from .proof import Cut, Part, Proof, picked_rows
 from .rules import COMBINED, RANDOM, RECURRENT, SIZED
 from .threads import Stopped, this
-from .trace import QUERIES, Mode, Numbers, Ref, Step, check_autograd, check_tensor, name_of, running, storage, unnoticed
+from .trace import QUERIES, Mode, Numbers, Ref, Step, check_autograd, name_of, running, storage
 
 _SEED_STEP = 0x9E3779B97F4A7C15
 _DIVISIONS = ("div", "truediv", "divide", "true_divide")
@@ -129,7 +129,8 @@ class Shard(Mode):
     def _operand(self, ref: Ref, tensor: Any) -> Any:
         number = self._numbers.get(tensor)
         if number is None and ref.number in self.proof.trace.outside and ref.number not in self.outside:
-            check_tensor(tensor)
+            if tensor is not self.proof.trace.outside[ref.number]():
+                raise Refusal("it picks a weight by the batch's size, or makes a tensor out of torch's sight")
             if (tensor.shape, tensor.dtype, tensor.requires_grad) != (ref.shape, ref.dtype, ref.requires_grad):
                 raise Refusal("a weight or buffer keeps changing its shape or type")
             self.outside[ref.number] = tensor
@@ -202,11 +203,10 @@ class Shard(Mode):
             self._numbers.note(tensor, ref.number)
             return ref
 
-        with unnoticed():
-            if mapped(result, mention) != step.result:
-                raise Refusal("it branches on the data, and too often another way")
-            if step.view is not None and step.view != (storage(result) == storage(operands[0])):
-                raise Refusal(f"whether {step.name} copies depends on the batch's size")
+        if mapped(result, mention) != step.result:
+            raise Refusal("it branches on the data, and too often another way")
+        if step.view is not None and step.view != (storage(result) == storage(operands[0])):
+            raise Refusal(f"whether {step.name} copies depends on the batch's size")
 
     def _learn(self, ref: Ref, tensor: Any) -> None:
         """Checks a result's shape. A tensor made from the batch's size, which no argument meets, is cut from now."""

@@ -14,12 +14,12 @@ import torch
 
 from ..core.notices import first_line, notices
 from ..core.steps import progress, warming_up
+from ..fast.timing import first_verdict, is_seeded
 
 # The schedule is counted, not timed, so that two runs with the same verdicts compute the same.
 ROUNDS = 4  # split ones, and then as many whole ones
 _RATIOS = (1.0, 0.97)  # of split to whole time, to be beaten after each such block
 _MAX_CALLS = 8  # in a round whose backward pass never comes
-_CHOSEN_SEEDS = 1 << 40  # the seed that torch draws for a script that sets none is all but surely larger
 
 Kind = tuple[bool, int]  # whether calls need gradients, and the power of two that their size is under
 
@@ -77,20 +77,17 @@ def _is_split(number: int) -> bool:
 
 def _as_before(question: object, faster: bool) -> tuple[bool, str]:
     """The two ways round differently. So the first run of a script with a seed decides for all that follow."""
-    if torch.initial_seed() >= _CHOSEN_SEEDS:
+    if not is_seeded():
         return faster, ""
     setting = torch.initial_seed(), torch.__version__, torch.backends.cpu.get_cpu_capability()
-    key = hashlib.sha256(repr((question, setting, os.environ.get("CPULAUNCH_HOOK_ACCELERATE"))).encode())
+    accelerations = [os.environ.get(f"CPULAUNCH_HOOK_{name}") for name in ("FAST", "WHOLE_MODEL")]
+    key = hashlib.sha256(repr((question, setting, accelerations)).encode())
     with suppress(OSError, AttributeError, TypeError):
         key.update(Path(sys.modules["__main__"].__file__).read_bytes())  # type: ignore[arg-type]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpulaunch", "split")
     link = folder / f"1-{key.hexdigest()[:24]}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not link.is_symlink():
-            with suppress(FileExistsError):  # a link is made whole or not at all, and the first of many runs wins
-                link.symlink_to("split" if faster else "whole")
-        before = os.readlink(link) == "split"
+        before = first_verdict(link, "split" if faster else "whole") == "split"
     except OSError as error:
         notices.tell(
             f"--split cannot store its timing, so this seed may round otherwise next time ({first_line(error)})"

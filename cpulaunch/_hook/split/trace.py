@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +23,10 @@ QUERIES = frozenset(
 )
 _IN_PLACE = frozenset("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor setitem".split())  # noqa: SIM905
 HOOKS = "it has hooks, which would see a part of the batch"
+SETTINGS = "it changes a setting of the whole process, such as torch.backends, which shards cannot share"
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "contiguous")
 _names: dict[Any, tuple[str, bool]] = {}
 _saved_tensor_hooks = torch_internals.resolve(torch_internals.SAVED_TENSOR_HOOKS)
-# --channels-last marks tensors by a subclass, and undoes its layout for whoever looks at their memory.
-unnoticed = torch_internals.resolve(torch_internals.WITHOUT_SUBCLASSES)
-_HOOK = __name__.rsplit(".", 2)[0]
 _forward_gradients_on = torch_internals.resolve(torch_internals.FORWARD_GRADIENTS_ON)
 
 
@@ -56,8 +55,18 @@ def check_autograd() -> None:
         raise Refusal("it uses activation checkpointing, or other hooks on saved tensors")
 
 
+def settings() -> tuple[Any, ...]:
+    """Those of the whole process that a forward pass may change for a while. Threads would restore each other's."""
+    cuda, mkldnn, cudnn = torch.backends.cuda, torch.backends.mkldnn, torch.backends.cudnn
+    return (
+        (cuda.flash_sdp_enabled(), cuda.math_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (mkldnn.enabled, mkldnn.deterministic, mkldnn.matmul.fp32_precision, cudnn.enabled),
+        (torch.get_default_dtype(), torch.get_deterministic_debug_mode(), torch.backends.mha.get_fastpath_enabled()),
+    )
+
+
 def check_tensor(tensor: Any) -> None:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or type(tensor).__module__.startswith(_HOOK)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not plain or tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
         raise Refusal("it uses a tensor that is not a plain, dense one on the CPU")
 
@@ -181,7 +190,7 @@ class Trace:
         self.outputs: list[Ref] = []
         self.structure: tuple[Any, ...] = ()  # of the result
         self.strides: dict[int, tuple[int, ...]] = {}  # of the outputs, which decide what `view` accepts
-        self.outside: set[int] = set()  # tensors that are neither arguments nor made by the call, like weights
+        self.outside: dict[int, Any] = {}  # weak references to what is no argument, nor made by the call, like weights
         self.reached: dict[int, set[int]] = {}  # the inputs, weights and other outputs that an output's gradient meets
 
 
@@ -192,6 +201,7 @@ class Recorder(Mode):
         super().__init__()
         self.trace = Trace()
         self._numbers, self._count = Numbers(), 0
+        self._settings, self._filters = settings(), warnings.filters
         self._given: dict[int, Any] = {}
         self._given_storages: set[object] = set()
         self._versions: dict[object, int | None] = {}
@@ -216,8 +226,7 @@ class Recorder(Mode):
     def attempt(self, action: Callable[..., None], *args: Any) -> None:
         try:
             if not self.refusal:
-                with unnoticed():
-                    action(*args)
+                action(*args)
         except (Refusal, Exception) as reason:
             self.refusal = explain(reason, "its operators cannot be followed")
 
@@ -240,6 +249,8 @@ class Recorder(Mode):
             return step.operands[-1]
 
         check_autograd()
+        if settings() != self._settings or warnings.filters is not self._filters:
+            raise Refusal(SETTINGS)
         step.args, step.kwargs = mapped((args, kwargs), mention)
         if self._written(operands):
             raise Refusal("something that torch does not show writes to a tensor")
@@ -288,12 +299,15 @@ class Recorder(Mode):
         trace = self.trace
         trace.structure, outputs = flatten(result)
         trace.outputs = [self._ref(tensor, made=False) for tensor in outputs]
-        trace.outside = self._given.keys() - {ref.number for ref in trace.inputs}
+        arguments = {ref.number for ref in trace.inputs}
+        trace.outside = {number: weakref.ref(t) for number, t in self._given.items() if number not in arguments}
         if self._written(outputs):
             raise Refusal("something that torch does not show writes to a tensor")
         if self._numbers.held_by_python() - self._given.keys() - {ref.number for ref in trace.outputs}:
             raise Refusal("it keeps a tensor that it has computed")
         made = {ref.number: t for ref, t in zip(trace.outputs, outputs) if ref.number not in self._given}
+        if len({*map(storage, made.values())} - self._given_storages) < len(made):
+            raise Refusal("it returns a view of another result, an argument or a weight")
         trace.strides = {number: torch.empty_like(tensor).stride() for number, tensor in made.items()}
         if any(tensor.requires_grad and tensor.is_leaf for tensor in made.values()):
             raise Refusal("it returns a new leaf of autograd")

@@ -15,10 +15,12 @@ from ..core.models import intercept_models, is_real_call, record_of
 from ..core.notices import first_line, notices
 from ..core.patching import patch
 from ..core.safety import guarded, say
+from ..core.snapshot import Generators, Snapshot
 from ..core.tensors import map_tensors, tensors_in
-from .snapshot import Snapshot
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+SMALL_ELEMENTS = 1 << 16  # every call copies the buffers up to this size, such as batch norm's statistics
+FIRST_CALL_BYTES = 256 << 20  # failures come in the first call as a rule, so that one copies weights and inputs too
 
 
 def install(use: list[str]) -> None:
@@ -70,6 +72,38 @@ class Shared:
         return not torch.is_grad_enabled() or (self._took_a_backward and not self._second_order and not penalty)
 
 
+class _Before(Snapshot):
+    """A model as it is before a call."""
+
+    def __init__(self, model: Any, inputs: list[Any], first_call: bool) -> None:
+        super().__init__()
+        self._generators, budget = Generators(), FIRST_CALL_BYTES if first_call else 0
+        self._buffers: list[tuple[Any, dict[str, Any]]] = []
+        for module in model.modules():
+            buffers = internals.buffers_of(module)
+            self._buffers += [(buffers, dict(buffers.items()))] if buffers else []
+            for value in (vars(module), buffers, *(vars(module).values() if first_call else ())):
+                if isinstance(value, (dict, list)):  # a ScriptModule's buffers are neither
+                    self.keep_container(value)
+        own = [buffer for _, buffers in self._buffers for buffer in buffers.values() if buffer is not None]
+        for index, tensor in enumerate([*own, *inputs, *(model.parameters() if first_call else ())]):
+            size, small = tensor.numel() * tensor.element_size(), index < len(own) and tensor.numel() <= SMALL_ELEMENTS
+            afforded = size <= budget and (isinstance(tensor, torch.nn.Parameter) or not tensor.requires_grad)
+            budget -= size * afforded
+            self.keep_tensor(tensor, copy=small or afforded)
+
+    def restore(self) -> bool:
+        self._generators.restore()
+        return super().restore()
+
+    def widen_new_buffers(self) -> None:
+        """An activation stored as a buffer would take bf16 to checkpoints."""
+        for buffers, before in self._buffers:
+            for name, buffer in buffers.items():
+                if buffer is not None and buffer is not before.get(name):
+                    buffers[name] = _widened(buffer)
+
+
 class Model:
     """Our record of one module. It holds no reference to the module, and the module none to it."""
 
@@ -83,7 +117,7 @@ class Model:
     def call(self, plain: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             use, inputs = self._choose(module, (args, kwargs))
-            snapshot = Snapshot(module, inputs, first_call=not self._called) if use else None
+            snapshot = _Before(module, inputs, first_call=not self._called) if use else None
         except Exception as error:
             notices.tell(f"{type(module).__name__} runs without {_flags(self._shared.use)} ({first_line(error)})")
             self._fitting, self._awaits_ipex, snapshot = [], False, None
@@ -132,7 +166,7 @@ class Model:
         return self._compiled
 
     @staticmethod
-    def _attempt(use: list[str], snapshot: Snapshot, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    def _attempt(use: list[str], snapshot: _Before, call: Any, module: Any, args: Any, kwargs: Any) -> Any:
         if "bf16" not in use:
             return call(module, *args, **kwargs)
         # Autocast's cache would hand a weight that was cast under no_grad to a later use that needs its gradient.

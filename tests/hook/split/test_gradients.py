@@ -115,6 +115,19 @@ def test_weight_hooks_never_meet_a_missing_gradient(split):
     split.refuses(run, "hook on a gradient")
 
 
+def test_only_the_gradients_that_are_asked_for_are_computed(split):
+    def run():
+        model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1))
+        for _ in range(3):
+            y = model(torch.randn(7, 6))
+            for part, loss in (model[:3], y.sum()), (model[3:], y.square().sum()):
+                loss.backward(inputs=list(part.parameters()), retain_graph=True)
+                torch.optim.SGD(part.parameters(), 0.1).step()
+        return model.state_dict()
+
+    split.splits(run)
+
+
 def test_errors_of_the_backward_pass(split):
     def run():
         model = critic()

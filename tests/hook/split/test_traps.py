@@ -1,5 +1,6 @@
 """Models built to be split wrongly. Each must give plain torch's numbers."""
 
+import functools
 import itertools
 import random
 import threading
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .support import Net, score, train, training
 
@@ -49,6 +51,23 @@ def written_copy(net, x):
     return h
 
 
+def without_flash(net, x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return net.layer(x)
+
+
+def by_a_library(context):
+    """Hidden from the search for names."""
+    held = types.MappingProxyType({0: context})
+
+    def forward(net, x):
+        with held[0]():
+            return net.layer(x)
+
+    return forward
+
+
+TABLE = nn.Parameter(torch.ones(6, 6, dtype=torch.float64))
 # Batch and features are both 6 long.
 MIXING = {
     "flip": (lambda net, x: net.layer(x) * x.flip(0), "flip works across"),
@@ -86,6 +105,12 @@ MIXING = {
     "hook on an activation": (lambda net, x: ((h := net.layer(x)).register_hook(F.normalize), h)[1], "function"),
     "writes to its argument": (lambda net, x: net.layer(x.relu_()), "writes to a buffer, weight or argument"),
     "writes to a weight": (lambda net, x: net.layer(x) + net.layer.bias.data[:1].mul_(0.5), "writes to a buffer"),
+    "weight by the size": (lambda net, x: F.linear(x, (net.layer.weight, TABLE)[len(x) < 4]), "picks a weight"),
+    "returns a view too": (lambda net, x: (h := net.layer(x), h[:, -1]), "returns a view"),
+    "returns a view of its argument": (lambda net, x: (net.layer(x), x[:, 0]), "returns a view"),
+    "backend flags": (without_flash, "setting of the whole process"),
+    "hidden flags": (by_a_library(functools.partial(sdpa_kernel, SDPBackend.MATH)), "setting of the whole process"),
+    "hidden filters": (by_a_library(warnings.catch_warnings), "setting of the whole process"),
     "seeds": (reseeded, "sets torch's seed"),
 }
 
