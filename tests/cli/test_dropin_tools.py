@@ -12,7 +12,7 @@ import pytest
 from cpulaunch.cli.dropin import arity
 from cpulaunch.process.ports import Reservation
 from cpulaunch.settings import OPTIONS
-from tests.hook.accelerate.support import CPULAUNCH, run
+from tests.running import CPULAUNCH
 
 THEIR_FLAGS = """
 import argparse, json
@@ -31,25 +31,24 @@ with open(f"{os.getpid()}.json", "w") as file:
 """
 
 
-def test_every_flag_of_torchrun_and_run_cpu_is_taken(tmp_path):
-    theirs = json.loads(run([sys.executable, "-c", THEIR_FLAGS], tmp_path).stdout)
+def test_every_flag_of_torchrun_and_run_cpu_is_taken(launch):
+    theirs = launch("-c", THEIR_FLAGS, command=[sys.executable]).json()
     ours = {option.flag: int(not option.is_switch) for option in OPTIONS.values()}
     ours.update(dict.fromkeys(["-h", "--help", "-m", "--module", "--no-python"], 0))
     assert len(theirs) > 60
     assert {flag: ours.get(flag.replace("_", "-"), arity(flag)) for flag in theirs} == theirs
 
 
-def reports(folder, line):
-    (folder / "job.py").write_text(REPORT)
-    done = run([*CPULAUNCH, *line.split()], folder)
-    return [json.loads(path.read_text()) for path in folder.glob("*.json")], done.stderr
+def reports(launch, line):
+    done = launch(*line.split(), script=REPORT).succeeds()
+    return [json.loads(path.read_text()) for path in done.folder.glob("*.json")], done.err
 
 
 @pytest.mark.parametrize(
     "target", ["job.py", "-m job", "-m --max_restarts 1 job", f"--no-python {sys.executable} job.py"]
 )
-def test_a_torchrun_line(tmp_path, target):
-    ranks, said = reports(tmp_path, f"--standalone --nnodes=1 --nproc_per_node=2 --role w -r 3 {target} --tee 1")
+def test_a_torchrun_line(launch, target):
+    ranks, said = reports(launch, f"--standalone --nnodes=1 --nproc_per_node=2 --role w -r 3 {target} --tee 1")
     assert sorted(rank["RANK"] for rank in ranks) == ["0", "1"]
     assert all((rank["WORLD_SIZE"], rank["ROLE_NAME"], rank["args"]) == ("2", "w", ["--tee", "1"]) for rank in ranks)
     assert said.count("-r has no effect") == 1
@@ -102,13 +101,13 @@ def test_the_same_lines_give_ranks_the_same_under_torchrun(tmp_path):
         cases[side].append((str(folder), lines[number][0].split(), lines[number][1]))
     subprocess.run([sys.executable, "-c", UNDER_TORCHRUN, json.dumps(cases["theirs"])], check=True)
     for (ours, words, variables), (theirs, _, _) in zip(*cases.values()):
-        subprocess.run([*CPULAUNCH[:3], *words], cwd=ours, env={**os.environ, **variables}, check=True)
+        subprocess.run([*CPULAUNCH, *words], cwd=ours, env={**os.environ, **variables}, check=True)
         seen = [sorted(path.read_text() for path in Path(folder).glob("*.json")) for folder in (ours, theirs)]
         assert seen[0] == seen[1] != [], words
 
 
-def test_torchrun_with_its_default_of_one_rank(tmp_path):
-    [rank], _ = reports(tmp_path, "--standalone job.py")
+def test_torchrun_with_its_default_of_one_rank(launch):
+    [rank], _ = reports(launch, "--standalone job.py")
     assert (rank["RANK"], rank["WORLD_SIZE"]) == ("0", "1")
 
 
@@ -119,13 +118,13 @@ def test_torchrun_with_its_default_of_one_rank(tmp_path):
         "--cores-list {cpu}-{cpu} --memory-allocator default --omp-runtime default --strategy scatter",
     ],
 )
-def test_a_line_of_run_cpu_or_ipexrun(tmp_path, line):
-    cpu = json.loads(run([*CPULAUNCH[:3], "topo", "--json"], tmp_path).stdout)["cpus"][-1]
-    [rank], _ = reports(tmp_path, line.format(cpu=cpu) + " job.py")
+def test_a_line_of_run_cpu_or_ipexrun(launch, line):
+    cpu = launch("topo", "--json").json()["cpus"][-1]
+    [rank], _ = reports(launch, line.format(cpu=cpu) + " job.py")
     assert (rank["cpus"], rank["OMP_NUM_THREADS"], rank["WORLD_SIZE"]) == ([cpu], "1", None)
 
 
-def test_they_stay_out_of_the_help(tmp_path):
-    text = run([*CPULAUNCH[:3], "run", "--help"], tmp_path).stdout
+def test_they_stay_out_of_the_help(launch):
+    text = launch("run", "--help").succeeds().out
     assert "--ddp" in text
     assert "--ninstances" not in text

@@ -1,25 +1,23 @@
-import json
-
-from .support import CPULAUNCH, HERE, run
+from pathlib import Path
 
 ALL = list(range(12))
 
 
-def load(folder, *flags, start_method="fork"):
-    done = run([*CPULAUNCH, *flags, HERE / "loaders.py", start_method], folder)
-    seen = json.loads(done.stdout)
+def load(launch, *flags, start_method="fork"):
+    done = launch(*flags, Path(__file__).with_name("loaders.py"), start_method)
+    seen = done.json()
     # Whatever the flags, the samples are the script's.
     for name in "first", "second", "own", "initialised", "daemon":
         assert seen[name]["value"] == ALL, name
     assert seen["changed"]["value"] == [100 + value for value in ALL]
     assert seen["pairs"] == [[value, value] for value in range(100, 112, 2)]
     assert seen["stream"] == [0, 1, 2, 3]
-    return seen, done.stderr
+    return seen, done.err
 
 
-def test_workers_prefetch_and_persistence(tmp_path):
+def test_workers_prefetch_and_persistence(launch):
     flags = "--workers", "3", "--prefetch", "5", "--persistent-workers"
-    seen, said = load(tmp_path, *flags, start_method="spawn")
+    seen, said = load(launch, *flags, start_method="spawn")
     assert set(seen["first"]["workers"]) == set(seen["own"]["workers"]) == {3}
     assert seen["prefetch"] == 5
     assert seen["second"]["pid"] == seen["first"]["pid"]
@@ -30,8 +28,8 @@ def test_workers_prefetch_and_persistence(tmp_path):
     assert "Warning" not in said
 
 
-def test_no_workers(tmp_path):
-    seen, said = load(tmp_path, "--workers", "0")
+def test_no_workers(launch):
+    seen, said = load(launch, "--workers", "0")
     assert set(seen["own"]["workers"]) == {0}
     assert set(seen["initialised"]["workers"]) == {1}
     assert "worker_init_fn" in said

@@ -11,7 +11,6 @@ import dataclasses
 import io
 import os
 import pickle
-import random
 import sys
 import traceback
 import warnings
@@ -31,15 +30,14 @@ def scenario(function):
 
 
 class Probe(nn.Module):
-    """Records how its input really lies in memory, which a script cannot find out."""
+    """Records the type of its input."""
 
     def __init__(self):
         super().__init__()
         self.seen = []
 
     def forward(self, x):
-        with torch._C.DisableTorchFunctionSubclass():
-            self.seen.append((not x.is_contiguous() and x.stride(1) == 1, str(x.dtype)))
+        self.seen.append(str(x.dtype))
         return x
 
 
@@ -88,82 +86,9 @@ def train_watched(model, **options):
     return {"same": train(model, **options), "inside": model.features[-1].seen[-1]}
 
 
-def operators(function):
-    """The result of `function`, and the fused kernels that it ran."""
-    ran = set()
-    for name in "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_":
-        kernel = getattr(torch, name)
-        setattr(torch, name, lambda *args, name=name, kernel=kernel, **kw: ran.add(name) or kernel(*args, **kw))
-    return {"same": function(), "fused": sorted(ran)}
-
-
 @scenario
-def view_in_the_model():
+def ordinary():
     return train_watched(Net())
-
-
-@scenario
-def view_in_the_script():
-    features, kept = Net().features, []
-    features[3].register_forward_hook(lambda _, __, out: kept.append(out * 2))
-    x = torch.randn(4, 3, 6, 6, requires_grad=True)
-    out = features(x)
-    (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-    gradient.view(4, -1).norm(dim=1).sum().backward()
-    kept[0].view(4, -1)[:, :7] = 0
-    return {"same": [out.detach(), kept[0].detach().float().contiguous(), features[0].weight.grad]}
-
-
-@scenario
-def write_through_a_view():
-    def mask(net, x):
-        x.view(4, -1)[:, :50] = 0
-        return x
-
-    return train_watched(Net(mask))
-
-
-@scenario
-def write_through_a_view_in_inference():
-    def mask(net, x):
-        x.view(4, -1)[:, :50] = 0
-        return x
-
-    model = Net(mask)
-    with torch.inference_mode():
-        return {"same": [model(torch.randn(4, 3, 6, 6)), model.state_dict()]}
-
-
-@scenario
-def view_in_torchscript():
-    @torch.jit.script
-    def flat(x):
-        return x.view(x.size(0), -1)
-
-    return train_watched(Net(lambda net, x: flat(x)))
-
-
-@scenario
-def layout_checked_in_a_later_step():
-    def kernel(net, x):
-        assert net.calls < 3 or x.is_contiguous(), "the kernel needs contiguous input"
-        return x
-
-    return train_watched(Net(kernel), steps=4)
-
-
-@scenario
-def layout_checked_after_changing_the_input():
-    class Normalising(Net):
-        def forward(self, x):
-            self.head.bias.data.add_(1)
-            return super().forward(x.mul_(2))
-
-    def kernel(net, x):
-        assert x.is_contiguous()
-        return x
-
-    return train_watched(Normalising(kernel))
 
 
 @scenario
@@ -210,45 +135,6 @@ def unhashable_module():
 
 
 @scenario
-def kept_by_hooks_and_attributes():
-    from safetensors.torch import load, save
-
-    def keep(net, x):
-        net.kept = x * 2
-        return x
-
-    model, kept, gradients = Net(keep), [], []
-    model.features[1].register_forward_hook(lambda _, given, made: kept.extend([given[0], made]))
-    model.features[2].register_full_backward_hook(lambda _, into, out: gradients.extend([*into, *out]))
-    train(model)
-    types = [type(tensor) is torch.Tensor for tensor in kept]
-    file = io.BytesIO()
-    torch.save(model.kept, file)
-    file.seek(0)
-    return {"same": [types, load(save({"all": torch.cat(kept).detach()})), torch.load(file), gradients]}
-
-
-@scenario
-def assumes_the_usual_layout():
-    class Raw(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            with torch._C.DisableTorchFunctionSubclass():  # as a C extension would
-                return x.as_strided(x.shape, (144, 36, 6, 1)).clone()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient
-
-    def assume(net, x):
-        x = Raw.apply(x) + x.relu().as_strided(x.shape, (144, 36, 6, 1))
-        x.reshape(4, -1)[:, :50] = 0
-        return F.dropout(x)
-
-    return train_watched(Net(assume))
-
-
-@scenario
 def gradients_by_hand():
     model, x = Net(), torch.randn(4, 3, 6, 6, requires_grad=True)
     gradients = torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()], create_graph=True)
@@ -259,56 +145,6 @@ def gradients_by_hand():
 @scenario
 def compiled_function_inside():
     return {"same": train(Net(torch.compile(lambda net, x: x.view(4, -1).sin(), backend="eager")))}
-
-
-class RandomNet(nn.Module):
-    """Convolutions with random operators between them, in two or three dimensions."""
-
-    def __init__(self, choose, dimensions):
-        super().__init__()
-        convolution, transposed, norm, pool = (
-            getattr(nn, f"{name}{dimensions}d") for name in ("Conv", "ConvTranspose", "BatchNorm", "MaxPool")
-        )
-        axes = tuple(range(2, 2 + dimensions))
-        self.layers = nn.ModuleList([convolution(4, 4, 3, padding=1), transposed(4, 4, 1), norm(4), nn.GroupNorm(2, 4)])
-        self.layers.extend([convolution(4, 4, 3, padding=1, padding_mode="reflect"), pool(3, 1, 1), nn.SiLU()])
-        self.narrow, self.wide, self.probe = convolution(4, 1, 1), convolution(8, 4, 1), Probe()
-        steps = [
-            *(lambda x, old, layer=layer: layer(x) for layer in self.layers),
-            lambda x, old: F.relu(x + old, inplace=True),
-            lambda x, old: (old * 2).add_(x),
-            lambda x, old: x * self.narrow(old).sigmoid(),
-            lambda x, old: 1 - x * x.mean(axes, keepdim=True).tanh(),
-            lambda x, old: self.wide(torch.cat([old, x], 1)),
-            lambda x, old: self.layers[0](torch.cat([x, old], 1).chunk(2, 1)[1]),
-            lambda x, old: F.interpolate(F.interpolate(x, scale_factor=2), scale_factor=0.5),
-            lambda x, old: x.transpose(2, 3) + old,
-            lambda x, old: x.movedim(1, -1).contiguous().movedim(-1, 1),
-            lambda x, old: F.dropout(x, 0.5, training=False).flatten(1).view(x.shape),
-            lambda x, old: self.layers[0](x[0])[None] + x,
-        ]
-        self.steps = choose(steps, k=6)
-
-    def forward(self, x):
-        old, x = x, self.probe(self.layers[0](x))
-        for step in self.steps:
-            old, x = x, step(x, old)
-        return x, old
-
-
-@scenario
-def random_models():
-    results, rearranged = [], []
-    for seed in range(80):
-        dimensions = 2 + seed % 2
-        model = RandomNet(random.Random(seed).choices, dimensions)
-        x = torch.randn(2, 4, *[3] * dimensions, requires_grad=True)
-        outputs = model(x)
-        sum((out * torch.randn(out.shape)).mean() for out in outputs).backward()
-        gradients = [x.grad, *(parameter.grad for parameter in model.parameters())]
-        results.append([outputs, [type(out).__name__ for out in outputs], gradients])
-        rearranged.append(model.probe.seen[0][0])
-    return {"same": results, "rearranged": rearranged}
 
 
 @scenario
@@ -342,7 +178,12 @@ def needs_fp32():
         out[torch.arange(4)] = x
         return out
 
-    return train_watched(Net(fill))
+    class Writing(Net):
+        def forward(self, x):
+            self.head.bias.data.add_(1)
+            return super().forward(x.mul_(2))
+
+    return train_watched(Writing(fill))
 
 
 @scenario
@@ -456,22 +297,26 @@ def second_order():
     return {"same": model[0].weight.grad, "graphs": len(graphs)}
 
 
-def optimizer_scenario(name, **options):
-    def run():
+@scenario
+def optimizers():
+    def run(kind, **options):
         model = Net()
-        return operators(lambda: train(model, getattr(torch.optim, name)(model.parameters(), **options)))
+        return train(model, kind(model.parameters(), **options))
 
-    return run
+    sgd = run(torch.optim.SGD, lr=0.01, momentum=0.9, nesterov=True, weight_decay=0.1)
+    return {"same": [sgd, run(torch.optim.Adagrad, lr_decay=0.1, eps=1e-4)]}
 
 
-SCENARIOS.update(
-    adam=optimizer_scenario("Adam", amsgrad=True, weight_decay=0.1),
-    adamw=optimizer_scenario("AdamW", foreach=True, maximize=True),
-    sgd=optimizer_scenario("SGD", lr=0.01, momentum=0.9, nesterov=True, weight_decay=0.1),
-    bare_sgd=optimizer_scenario("SGD", lr=0.01),
-    adagrad=optimizer_scenario("Adagrad", lr_decay=0.1, eps=1e-4),
-    rmsprop=optimizer_scenario("RMSprop", lr=1e-3, eps=1e-4),
-)
+@scenario
+def large_enough_for_the_kernels():
+    image = nn.Conv2d(16, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.GELU(), nn.Conv2d(32, 32, 3, padding=1)
+    encoder = nn.TransformerEncoderLayer(256, 4, 512, 0.0, "gelu", batch_first=True)
+    model = nn.Sequential(
+        *image, nn.AvgPool2d(2), nn.Flatten(2), encoder, nn.Softmax(2), nn.Flatten(), nn.Linear(8192, 5)
+    )
+    result = train(model, steps=2, batch=lambda: torch.randn(4, 16, 32, 32))
+    native = sys.modules.get("_cpulaunch_hook.fast.native")
+    return {"same": result, "native_calls": sum(getattr(native, "calls", {}).values())}
 
 
 @scenario
@@ -480,32 +325,7 @@ def sparse_gradients():
         model = nn.Sequential(nn.EmbeddingBag(20, 8, sparse=True), nn.Linear(8, 5))
         return train(model, kind(model.parameters(), 0.1), batch=lambda: torch.randint(20, (4, 3)))
 
-    return operators(lambda: [run(torch.optim.SGD), run(torch.optim.Adagrad)])
-
-
-@scenario
-def odd_parameters():
-    tensors = [
-        torch.randn(4, 40),
-        torch.randn(4, 40).t(),
-        torch.randn(4, 40)[:, ::2],
-        torch.randn(40, dtype=torch.complex64),
-        torch.randn(40, dtype=torch.bfloat16),
-        torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
-        torch.randn(2, 3, 4, 5),
-    ]
-    parameters = [nn.Parameter(tensor) for tensor in tensors]
-    optimizer = torch.optim.Adam(parameters, 0.1)
-
-    def run():
-        for _ in range(3):
-            for parameter in parameters:
-                parameter.grad = torch.randn_like(parameter)
-            parameters[-1].grad = parameters[-1].grad.contiguous(memory_format=torch.channels_last)
-            optimizer.step()
-        return [parameter.detach() for parameter in parameters]
-
-    return operators(run)
+    return {"same": [run(torch.optim.SGD), run(torch.optim.Adagrad)]}
 
 
 @scenario
@@ -520,13 +340,6 @@ def scheduler_and_step_hooks():
             result = train(model, optimizer, steps=2)
             scheduler.step()
     return {"same": [result, steps], "step_of_ipex": hasattr(optimizer, "_original_step")}
-
-
-@scenario
-def denormals():
-    torch.set_num_threads(3)
-    tiny = torch.full((1 << 18,), 1e-30)
-    return {"left": int((tiny * 1e-10).view(torch.int32).count_nonzero())}
 
 
 def run_in_fork(name, folder):

@@ -9,7 +9,6 @@ from cpulaunch.launch.hooks import hook_variables
 from cpulaunch.planner.features import holds_mkl_back
 from cpulaunch.probe.root import Root
 from cpulaunch.probe.topology import online_cpus, read_machine
-from tests.hook.accelerate.support import CPULAUNCH, run
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="MKL is for x86-64")
 # The hook alone, since the planner leaves it out on Intel's processors.
@@ -41,30 +40,29 @@ def test_the_library_has_its_functions_and_no_others(tmp_path, names):
 
 
 @pytest.mark.parametrize("before", ["", "del os.memfd_create"])
-def test_the_answer_is_there_before_torch_and_the_stack_stays_unexecutable(tmp_path, before):
-    done = run([sys.executable, "-c", ASKS.format(before=before)], tmp_path, HOOK)
-    assert (done.stdout.split(), done.stderr) == (["1", "rw-p"], "")
+def test_the_answer_is_there_before_torch_and_the_stack_stays_unexecutable(launch, before):
+    done = launch("-c", ASKS.format(before=before), command=[sys.executable], env=HOOK).succeeds()
+    assert (done.out.split(), done.err) == (["1", "rw-p"], "")
 
 
-def test_a_refusal_costs_one_line(tmp_path):
+def test_a_refusal_costs_one_line(launch):
     refuses = "import os; os.memfd_create = lambda name: os.open(name, os.O_RDONLY)"
-    done = run([sys.executable, "-c", refuses + MULTIPLIES], tmp_path, HOOK)
-    assert done.stderr.startswith("cpulaunch: --fast-mkl cannot load") and done.stderr.count("\n") == 1
-    assert float(done.stdout) < 1e-3
+    done = launch("-c", refuses + MULTIPLIES, command=[sys.executable], env=HOOK).succeeds()
+    assert done.err.startswith("cpulaunch: --fast-mkl cannot load") and done.err.count("\n") == 1
+    assert float(done.out) < 1e-3
 
 
-def test_an_mkl_that_keeps_its_generic_kernels_costs_one_line(tmp_path):
-    says_no = "from _cpulaunch_hook.whole_model import mkl; mkl._RETURN_ONE = mkl._RETURN_ONE.replace(b'\\1', b'\\0')"
-    done = run([sys.executable, "-c", says_no + MULTIPLIES], tmp_path, HOOK)
-    assert done.stderr.startswith("cpulaunch: --fast-mkl has no effect: MKL 20") and done.stderr.count("\n") == 1
+def test_an_mkl_that_keeps_its_generic_kernels_costs_one_line(launch):
+    says_no = "from _cpulaunch_hook.fast import mkl; mkl._RETURN_ONE = mkl._RETURN_ONE.replace(b'\\1', b'\\0')"
+    done = launch("-c", says_no + MULTIPLIES, command=[sys.executable], env=HOOK).succeeds()
+    assert done.err.startswith("cpulaunch: --fast-mkl has no effect: MKL 20") and done.err.count("\n") == 1
 
 
-def test_on_amd_mkl_takes_its_vector_kernels_and_is_still_right(tmp_path):
+def test_on_amd_mkl_takes_its_vector_kernels_and_is_still_right(launch):
     if not holds_mkl_back(read_machine(Root(), online_cpus(Root()))):
         pytest.skip("needs an AMD processor")
-    (tmp_path / "job.py").write_text(MULTIPLIES)
     plain, fast = (
-        run([*CPULAUNCH, *flag, "job.py"], tmp_path, {"MKL_VERBOSE": "1"}).stdout for flag in ([], ["--fast"])
+        launch(*flag, "job.py", script=MULTIPLIES, env={"MKL_VERBOSE": "1"}).succeeds().out for flag in ([], ["--fast"])
     )
     assert ("Vector Extensions" in plain, "Vector Extensions" in fast) == (False, True)
     assert float(fast.split()[-1]) < 1e-3
