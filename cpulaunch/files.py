@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 
@@ -20,14 +19,16 @@ def read_text(path: str | os.PathLike[str], what: str, limit: int = MAX_BYTES) -
         raise UserError(f"cannot read the {what} {os.fspath(path)!r}: {error.strerror}; check the path") from None
     if len(data) > limit:
         raise UserError(f"the {what} {os.fspath(path)!r} is over {limit >> 10} KiB; check that it is the right file")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = data.decode() if data.isascii() else _decoded(data)  # the library takes longer to import than a launch
     if "\0" in text:
         raise UserError(f"the {what} {os.fspath(path)!r} is not text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(data: bytes) -> str:
+    from bs4.dammit import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def write_atomically(path: str | os.PathLike[str], text: str, mode: int = 0o666) -> None:

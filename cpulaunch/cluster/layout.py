@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from cpulaunch.cluster.messages import Rendezvous
@@ -145,12 +146,12 @@ def read_hostfile(path: str) -> dict[str, int | None]:
     spellings: dict[str, str] = {}
     hosts: dict[str, int | None] = {}
     mentions = 0  # by bracket lists, which a short file could repeat without end
-    for names, slots, where in read_node_file(path, "host file", _read_line):
+    for (names, slots, where), count in Counter(read_node_file(path, "host file", _read_line)).items():
         expanded = expand(names, where) if names not in hosts else [names]
-        mentions += len(expanded) - 1
+        mentions += (len(expanded) - 1) * count
         for name in expanded:
             host = spellings.setdefault(name.lower(), name)
-            hosts[host] = ((hosts.get(host) or 0) + (slots or 0)) or None
+            hosts[host] = ((hosts.get(host) or 0) + (slots or 0) * count) or None
             if (hosts[host] or 0) > MAX_RANKS:
                 raise UserError(f"{where}: {host} has more than {MAX_RANKS} slots, which is the limit")
         if max(len(hosts), mentions) > MAX_HOSTS:

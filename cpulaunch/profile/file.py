@@ -28,6 +28,11 @@ NEW_FILE = f"""\
 version = {VERSION}
 """
 LOCK_PATIENCE = 10.0
+_MAX_KEY_PARTS = 8
+# An unclosed quote matches too, to stay linear.
+_STRING_OR_COMMENT = "|".join(
+    (r'"""(?:\\[\s\S]?|[^\\])*?(?:"{3,5}|\Z)', r"'{3}[\s\S]*?(?:'{3,5}|\Z)", r'"(?:\\.|[^"\\\n])*"?', r"'[^'\n]*'?|#.*")
+)
 _ENTRY_HEADER = re.compile(r"\s*\[\[\s*[\"']?profile[\"']?\s*\]\]")
 
 
@@ -53,7 +58,7 @@ class _Source:
         self.entry_lines = [number for number, line in enumerate(self.lines, 1) if _ENTRY_HEADER.match(line)]
 
     def error(self, key: str, message: str, start: int = 1) -> UserError:
-        pattern = re.compile(rf"[^#]*?(?<![\w-]){re.escape(key)}[\"']?\s*[=\].]")
+        pattern = re.compile(rf"[^#]*?(?<![\w-]){re.escape(key[:1000])}[\"']?\s*[=\].]")
         later = enumerate(self.lines[start - 1 :], start)
         line = next((number for number, text in later if pattern.match(text[:1000])), start)
         return UserError(f"{self.path}:{line}: {message}")
@@ -111,11 +116,21 @@ def _entry(table: dict[str, Any], source: _Source, line: int) -> Entry:
 
 def with_plain_spaces(text: str) -> str:
     """Text pasted from a web page has no-break spaces, which TOML allows only in strings and comments."""
-    kept = r"""("(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#.*)"""  # an unclosed quote matches too, to stay linear
-    return re.sub(kept + "|[\u00a0\u202f\u3000]", lambda found: found[1] or " ", text)
+    if text.isascii():
+        return text
+    return re.sub(f"({_STRING_OR_COMMENT})|[\u00a0\u202f\u3000]", lambda found: found[1] or " ", text)
+
+
+def _check_keys(text: str, path: str) -> None:
+    """tomllib's time and memory grow with the square of a dotted key's length."""
+    bare = re.sub(_STRING_OR_COMMENT, lambda found: "\n" * found[0].count("\n"), text)
+    if found := re.search(rf"(?:\.[^.,=\n]*){{{_MAX_KEY_PARTS}}}", bare):
+        line = bare.count("\n", 0, found.start()) + 1
+        raise UserError(f"{path}:{line}: over {_MAX_KEY_PARTS} dotted parts; write key = value, with text in quotes")
 
 
 def _parse_toml(text: str, path: str) -> dict[str, Any]:
+    _check_keys(text, path)
     try:
         return tomllib.loads(with_plain_spaces(text))
     except (ValueError, RecursionError) as error:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 LOG_WIDTH = 130
+_SIGNED_NUMBER = re.compile(r"[-+]([.,]?\d[\d.,]*([eE][-+]?\d+)?%?|inf)")
 
 
 def result_console(stderr: bool = False) -> Console:
@@ -34,7 +35,8 @@ def plain_table(headings: Sequence[str], left: Collection[int]) -> Table:
 
 def _not_a_formula(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula. Numbers stay numbers."""
-    return "'" + value if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
+    is_text = isinstance(value, str) and not _SIGNED_NUMBER.fullmatch(value)
+    return "'" + value if is_text and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:

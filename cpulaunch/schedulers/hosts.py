@@ -15,6 +15,8 @@ from cpulaunch.model import Host
 Entry = TypeVar("Entry")
 MAX_HOSTS = 100_000
 MAX_NODE_FILE_BYTES = 32 << 20
+MAX_NODE_FILE_LINES = 2_000_000
+_MAX_LINE_LENGTH = 1 << 20
 _MAX_LIST_LENGTH = 4 << 20
 
 # No leading dash and no shell syntax, since a name becomes an argument of ssh or of a scheduler's launcher.
@@ -106,14 +108,22 @@ def merge_slots(slots: Iterable[tuple[str, int]], source: str) -> tuple[Host, ..
 
 def read_node_file(path: str, what: str, parse: Callable[[str, str], Entry]) -> list[Entry]:
     """`parse(text, where)` of each line with something on it. A # starts a comment."""
-    lines = read_text(path, what, MAX_NODE_FILE_BYTES).split("\n")
+    content = read_text(path, what, MAX_NODE_FILE_BYTES)
+    if content.count("\n") > MAX_NODE_FILE_LINES:
+        raise UserError(f"the {what} {path!r} has over {MAX_NODE_FILE_LINES:,} lines; check that it is the right file")
+    lines = content.split("\n")
     # A file with a line per slot repeats each line dozens of times, so parse each only once.
-    entries: dict[str, Entry | None] = {}
-    for number, line in enumerate(lines, 1):
-        if line not in entries:
-            text = line.partition("#")[0].strip()
-            entries[line] = parse(text, f"{path} line {number}") if text else None
-    found = [entry for entry in map(entries.get, lines) if entry is not None]
+    entries: dict[str, Entry | None] = dict.fromkeys(lines)
+    if len(entries) > MAX_HOSTS + 1:
+        raise UserError(f"the {what} {path!r} has over {MAX_HOSTS:,} different lines; check that it is the right file")
+    index = 0
+    for line in entries:
+        index = lines.index(line, index)
+        if len(line) > _MAX_LINE_LENGTH:
+            raise UserError(f"{path} line {index + 1} is over {_MAX_LINE_LENGTH >> 20} MiB; write one host a line")
+        if text := line.partition("#")[0].strip():
+            entries[line] = parse(text, f"{path} line {index + 1}")
+    found = list(filter(None, map(entries.get, lines)))
     if not found:
         raise UserError(f"the {what} {path!r} names no host; it needs one on each line")
     return found

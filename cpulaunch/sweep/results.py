@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 
 from cpulaunch.files import write_atomically
 from cpulaunch.formatting import printable, time_span
@@ -19,7 +18,6 @@ from cpulaunch.sweep.spec import Sweep
 _BLOCK = 1 << 16
 _LONGEST_LINE = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_NEGATIVE = re.compile(r"-\d+\.?\d*([eE][-+]?\d{1,3})?")
 _SHOWN_ROWS = 30
 
 
@@ -79,8 +77,7 @@ def to_csv(rows: Sequence[Entry]) -> str:
                 yield column, value
                 continue
             for name, text in value.items():
-                # As text, a negative number would be guarded like a formula.
-                yield f"{{{name}}}" if name in row else name, Decimal(text) if _NEGATIVE.fullmatch(text) else text
+                yield f"{{{name}}}" if name in row else name, text
 
     return csv_text([dict(flat(row)) for row in rows])
 

@@ -14,9 +14,8 @@ from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.job import Job
 from cpulaunch.model import Target
 from cpulaunch.planner.slots import Slots, plan_slots
-from cpulaunch.sweep.parameters import Values
 from cpulaunch.sweep.record import FAILED, OK, Record
-from cpulaunch.sweep.template import Template
+from cpulaunch.sweep.template import Template, Values
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,27 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from cpulaunch.errors import UserError, nearest, shown
-from cpulaunch.sweep.parameters import plain_name
 
 _NAME = r"[^\W\d][\w.-]*"
 # {{name}} stands for {name}. ${name} is Hydra's or a shell's.
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{([^{{}}]+)\}}")
+
+Values = dict[str, str]  # by the parameter's plain name
+
+
+def plain_name(name: str) -> str:
+    """`Learning Rate`, `learning-rate` and `learning_rate` are one parameter."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def check_names(names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if "{" in name or "}" in name:
+            raise UserError(f"a parameter cannot be named {shown(name)}; leave out the braces")
+        if name in seen:
+            raise UserError(f"the parameter {shown(name)} is given twice; give it once, with all of its values")
+        seen.add(name)
 
 
 class Template(NamedTuple):

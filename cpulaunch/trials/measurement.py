@@ -85,14 +85,14 @@ def compile_metric(pattern: str) -> re.Pattern[str]:
 
 
 def read_number(text: str) -> float | None:
-    """A positive number, perhaps with commas between thousands or a full stop after it."""
-    text = text.strip().rstrip(".,")
-    grouped = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text)
+    """A finite number, perhaps with commas between thousands, or a full stop or % after it."""
+    text = text.strip().rstrip(".,;%")
+    grouped = re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text)
     try:
         number = float(text.replace(",", "" if grouped else "."))
     except ValueError:
         return None
-    return number if 0 < number < math.inf else None
+    return number if math.isfinite(number) else None
 
 
 class MetricReader:
@@ -109,7 +109,7 @@ class MetricReader:
         *lines, rest = re.split(r"[\r\n]", self._unfinished + text)
         self._unfinished = rest[-LONGEST_LINE:]
         found = (match[1] for line in lines for match in self._pattern.finditer(line[:LONGEST_LINE]))
-        self._values.extend(filter(None, (read_number(text) for text in found if text)))
+        self._values.extend(number for text in found if (number := read_number(text or "") or 0) > 0)
         if self._warm_since is None and len(self._values) >= self._method.warmup:
             self._warm_since = now
 

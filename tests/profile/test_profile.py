@@ -123,8 +123,12 @@ def test_no_break_spaces_are_spaces_except_in_strings(project):
         ("[[profile]]\nomp = gnu\n", ":2: Invalid value"),
         ("version = 2", ":1: version '2' is not 1"),
         ("#" * (2 << 20), "is over 1024 KiB"),
+        ("\na" + ".a" * 100_000 + " = 1", ":2: over 8 dotted parts"),
+        ("x = {y = '''\n''', " + "'a' . " * 100_000 + "a = 1}", ":2: over 8 dotted parts"),
+        ("[a" + '."a"' * 100_000 + "]", ":1: over 8 dotted parts"),
+        ('[[profile]]\nnote = """\n' + "a." * 20 + '""" # ' + "b." * 20 + "\nx = 1", ":4: unknown key 'x'"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_mistake_names_its_line(project, text, message):
     with pytest.raises(UserError) as error:

@@ -97,6 +97,8 @@ def test_host_files_read_alike_in_every_spelling(tmp_path, content):
         ("a slots=0\n", "line 1, slots: '0'"),
         ("a slots=5000\n", "more than 4096 slots"),
         ("n[1-60000]\n" * 3, "more than 100,000 hosts"),
+        pytest.param("a\n" * 2_000_001, "over 2,000,000 lines", id="long"),
+        pytest.param("".join(f"#{line}\n" for line in range(100_001)), "over 100,000 different", id="varied"),
         ("a b\n", "line 1: 'b' is not understood"),
         ("a\n-oProxyCommand\n", "line 2: '-oProxyCommand' is not a host name"),
     ],

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpulaunch.errors import UserError
-from cpulaunch.sweep.parameters import MAX_RUNS, combinations, read_rows
+from cpulaunch.sweep.parameters import combinations
+from cpulaunch.sweep.runs_file import MAX_RUNS, read_rows
 from cpulaunch.sweep.template import Template
 
 NAMES = ("lr", "batch_size")
@@ -46,6 +47,9 @@ def test_commas_in_brackets_or_after_a_backslash_belong_to_the_value():
     ("params", "cause"),
     [
         ([], "nothing to sweep"),
+        (["lr=0.1..0.5"], "no range of whole numbers"),
+        (["lr=0..9..0"], "no range of whole numbers"),
+        (["lr=0..99999999999999999999"], "over 100,000 runs"),
         (["lr"], "not a name with values"),
         (["lr=1,2,"], "empty value"),
         (["lr=[1,2"], "open bracket"),
@@ -71,11 +75,62 @@ def test_bad_grids(params, cause):
         '"lr" , "batch_size"\n "1e-3" ,\u00a032\n# a comment\n0.50,"007"\n',
         ",lr,batch_size\n0,1e-3,32\n1,0.50,007\n",
         'lr,# notes,batch_size\n1e-3,"two\nlines, and ""quotes""",32\nlr,# notes,batch_size\n0.50,,007\n',
+        "#,lr,batch_size\n1,1e-3,32\n2,0.50,007\n",
+        '# vary lr, batch_size, "the rest\nlr,batch_size\n1e-3,32\n"# slow, so last",\n0.50,007\n',
+        pytest.param("lr,batch_size\n1e-3,32\n0.50,007\n" + ",\n" * (1 << 20), id="a whole sheet"),
         "lr,batch_size,#notes\n1e-3,32\n0.50,007,late\n",
     ],
 )
 def test_files_read_alike_however_they_were_saved(read, content):
     assert read(content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        ("lr,batch_size\n1e-3,32\n#0.2,2\n# the baseline, do not change\n0.50,007\n", "line 3 (also line 4)"),
+        ("lr,batch_size\n[-],(samples)\n1e-3,32\n0.50,007\n", "line 2: '[-],(samples)' is left out"),
+        ("lr,batch_size\nper step,\n1e-3,32\n0.50,007\nTotal,39\n", "line 2 (also line 5)"),
+        ("lr,batch_size\n1e-3,32\nSubtotal,32\n0.50,007\nAverage:,19.5\n", "line 3 (also line 5)"),
+        (",lr,batch_size\n0,1e-3,32\n1,0.50,007\nTotal,0.501,39\n", "line 4"),
+        ("lr,batch_size\n1e-3,32\n0.50,007\nSource: the paper,\n", "line 4"),
+    ],
+)
+def test_comments_units_and_totals_are_left_out_and_named(read, capfd, content, notice):
+    assert read(content) == ROWS
+    assert notice in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_doubtful"),
+    [
+        (["1,2", "wide,deep", "3,4"], True),
+        (["a,1", "b,2", ",3"], True),
+        (["a,1", "b,2", "Mean,1.5"], True),
+        (["total,1", "layer,1", "total,2"], True),
+        (["None,auto", "1,2", "3,4"], False),
+        (['"#f00",1', "[64],2", "cosine,3"], False),
+        (["mean,1", "sum,2", "mean,3"], False),
+    ],
+)
+def test_a_row_that_may_be_a_run_is_kept(read, capfd, rows, is_doubtful):
+    runs = read("\n".join(["lr,batch_size", *rows]))
+    assert [",".join(run.values()) for run in runs] == [row.replace('"', "") for row in rows]
+    assert ("is unlike the other rows" in capfd.readouterr().err) == is_doubtful
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("0..3", "0 1 2 3"),
+        ("2..-1,7", "2 1 0 -1 7"),
+        ("08..10", "08 09 10"),
+        ("0..10..5", "0 5 10"),
+        ("../a,a..b,[0..3]", "../a a..b [0..3]"),
+    ],
+)
+def test_ranges(text, values):
+    assert [run["x"] for run in grid(f"x={text}")] == values.split()
 
 
 def test_a_decimal_comma_is_text_unless_asked_for(read, capfd):
@@ -98,16 +153,20 @@ def test_a_decimal_comma_is_text_unless_asked_for(read, capfd):
         ('lr,batch_size\n1,"2\n3,4\n', "line 2: a quote is never closed"),
         ("lr,LR\n1,2\n", "given twice"),
         ("lr\n" + "1\n" * (MAX_RUNS + 1), "over 100,000 runs"),
+        ("lr\n" + "\n" * 400_000 + "1", "over 300,000 lines"),
+        ("lr,batch_size\n" + "1," * 600_000, "a line of over 1 MiB"),
+        ("lr,batch_size\n1,2" + "," * 20_000, "line 2 has over 16,384 columns"),
+        ("lr,batch_size\n" + ("1,2" + "," * 10_000 + "\n") * 400, "over 3,000,000 cells"),
         (b"PK\3\4\0\0", "not text"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_files_name_the_line(read, content, cause):
     with pytest.raises(UserError, match=cause):
         read(content)
 
 
-CELLS = st.text("ab1 ,;\t|\"'\n{}$é=-", min_size=1, max_size=8).map(str.strip).filter(bool)
+CELLS = st.text("ab ,;\t|\"'\n{}$é=-", min_size=1, max_size=8).map(str.strip).filter(bool)
 
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"), st.sampled_from([0, 1]))

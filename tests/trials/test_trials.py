@@ -142,7 +142,7 @@ def test_metric_drops_warm_up_and_reads_progress_bars_in_pieces():
 
 @pytest.mark.parametrize(
     ("text", "number"),
-    [("12,345", 12345), ("0,125", 0.125), ("1e3", 1000), ("5.", 5), ("nan", None), ("-1", None)],
+    [("12,345", 12345), ("0,125", 0.125), ("1e3", 1000), ("5.", 5), ("nan", None), ("-1,250.5%", -1250.5)],
 )
 def test_numbers_as_scripts_print_them(text, number):
     assert read_number(text) == number
