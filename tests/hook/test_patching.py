@@ -164,7 +164,7 @@ def test_what_a_default_launch_patches(launch):
     lasting = ["torch.utils.data._utils.worker:_worker_loop", "torch:set_num_threads"]
     until_first_backward = ["torch.autograd:backward", "torch.autograd:grad"]
     assert with_a_model == [*without_torch, *until_first_backward, *lasting]
-    assert with_torch == sorted([*with_a_model, "torch.nn.modules.module:Module.register_parameter"])
+    assert with_torch == sorted([*without_torch, *lasting, "torch.nn.modules.module:Module.register_parameter"])
 
 
 IDENTITY = """
