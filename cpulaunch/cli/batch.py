@@ -116,10 +116,10 @@ def _with_sweep(invocation: Invocation) -> tuple[Invocation, Optional[list[str]]
     words = invocation.words[invocation.words[:2] == ("cpulaunch", "sweep") :]
     if words[:1] != ("sweep",) or os.path.isfile("sweep"):
         return invocation, None
-    from cpulaunch.cli.sweep import read_spec
+    from cpulaunch.cli.sweep import check
 
     inner, own, options = read_options("sweep", words[1:])
     env = (*invocation.given.get("env", ()), *inner.given.get("env", ()))
     inner = replace(inner, given={**invocation.given, **inner.given, **({"env": env} if env else {})})
-    read_spec(inner, options)
+    check(inner, options)
     return inner, own

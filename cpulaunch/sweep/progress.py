@@ -11,8 +11,9 @@ from cpulaunch.formatting import clock, printable, time_span
 from cpulaunch.launch.ranks import how_it_ended
 from cpulaunch.launch.supervisor import Supervisor
 from cpulaunch.reports.tables import plain_table, result_console
+from cpulaunch.sweep.logs import lines_from_the_end
 from cpulaunch.sweep.record import FAILED, OK, RUNNING, WAITING, Record
-from cpulaunch.sweep.results import lines_from_the_end, settings_text
+from cpulaunch.sweep.results import settings_text
 from cpulaunch.sweep.spec import Sweep
 
 _REFRESH_SECONDS = 0.5
@@ -71,7 +72,8 @@ class Progress:
             self._supervisor.say(f"{label} took {time_span(entry.get('seconds') or 0)}; {done}")
 
     def _last_line(self, run: int) -> str:
-        return printable(next(lines_from_the_end(self._record.log(run)), "(empty)").strip()[:200])
+        lines = lines_from_the_end(self._record.log(run), self._record.log_start(run))
+        return printable(next(lines, "(empty)").strip()[:200])
 
     def _table(self) -> list[str]:
         columns, rows = os.get_terminal_size(self._sink.descriptor)

@@ -1,8 +1,8 @@
 """A sweep's folder: the record of its runs, and their logs. All nodes and array tasks share the runs through it.
 
-record.jsonl is only appended to. After a line with the version, each line updates the fields of one run.
-A run belongs to whoever holds the lock on its log. The run's own processes inherit that lock, so it lasts
-exactly as long as anything of the run lives, whatever was killed.
+record.jsonl is only appended to. After a line with the version, each line updates the fields of one run, or lists
+the files of one version of the code. A run belongs to whoever holds its claim and the lock on its log. The run's own
+processes inherit that lock, so where locks work it lasts as long as anything of the run lives, whatever was killed.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ import os
 import struct
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from cpulaunch.errors import UserError, shown
-from cpulaunch.probe.root import Root, mount_of, read_mounts
+from cpulaunch.sweep import claims
 
 VERSION = 1
 OK, FAILED, STOPPED, RUNNING, WAITING = "ok", "failed", "stopped", "running", "waiting"
 RESULT_FILES = ("results.csv", "results.json")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_LOCAL_LOCKS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}  # Lustre's and NFS's
 _FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("key", "status", "launch", "host", "cpus", "pattern"), str),
+    **dict.fromkeys(("key", "status", "launch", "host", "cpus", "pattern", "code", "began_with", "kept_for"), str),
+    **{"log_start": int, "place": list, "files": dict},
     **dict.fromkeys(("run", "exit_status", "started", "seconds", "peak_bytes", "metric"), (int, float)),
 }
 
@@ -38,6 +38,7 @@ class Record:
     def __init__(self, folder: str) -> None:
         self.folder, self.path = folder, os.path.join(folder, "record.jsonl")
         self.runs: dict[int, Entry] = {}
+        self.versions: dict[str, Entry] = {}  # the files of each version of the code
         self.changed: list[int] = []  # the run of each line that has been read, in order
         self._offset = 0
 
@@ -47,15 +48,22 @@ class Record:
     def status(self, run: int) -> str:
         return str(self.runs.get(run, {}).get("status", WAITING))
 
-    def locks_are_shared(self) -> bool:
-        """Whether other nodes see our locks."""
-        mount = mount_of(os.path.realpath(self.folder), read_mounts(Root()))
-        return not (mount and mount.options & _LOCAL_LOCKS)
+    def has_started(self, run: int) -> bool:
+        return self.status(run) != WAITING
 
-    def numbers(self, keys: Sequence[tuple[str, Entry]], write: bool) -> list[int]:
-        """A run keeps its number for as long as the folder exists, whatever other runs come and go."""
+    def log_start(self, run: int) -> int:
+        """The offset from which the log is whole, and of the last attempt."""
+        return max(self.runs[run].get("log_start") or 0, 0)
+
+    def place(self) -> list[str]:
+        """The working directory, also as seen from the folder: that stays when a whole project moves."""
+        return [os.getcwd(), os.path.relpath(os.getcwd(), os.path.realpath(self.folder))]
+
+    def numbers(self, keys: Sequence[tuple[str, Entry]], write: bool, again: Collection[int] = ()) -> list[int]:
+        """A run keeps its number, whatever other runs come and go. Those in `again` start afresh under a new one."""
+        has_results = any(os.path.exists(os.path.join(self.folder, name)) for name in RESULT_FILES)
         is_new = not os.path.exists(self.path)
-        if any(os.path.exists(os.path.join(self.folder, name)) for name in RESULT_FILES) and is_new:
+        if has_results and is_new:
             raise UserError(f"--dir: {shown(self.folder, 200)} has results that are no sweep's; choose another folder")
         if write:
             os.makedirs(os.path.dirname(self.log(0)), exist_ok=True)
@@ -65,7 +73,7 @@ class Record:
             for key, parameters in keys:
                 seen[key] += 1
                 key += f"-{seen[key]}"  # equal rows are repeats
-                if key not in known:
+                if key not in known or known[key] in again:
                     known[key] = last = last + 1
                     new.append({"run": last, "key": key, "parameters": parameters})
                 numbers.append(known[key])
@@ -78,29 +86,45 @@ class Record:
             pass
 
     def update(self, run: int, **fields: object) -> None:
-        with self._opened(write=True) as descriptor:
-            self._append(descriptor, [{"run": run, **fields}])
+        self.update_all([{"run": run, **fields}])
 
-    def claim(self, run: int) -> int | None:
-        """The run's log, locked and open for appending. None while the run is alive elsewhere."""
+    def update_all(self, entries: list[Entry]) -> None:
+        with self._opened(write=True) as descriptor:
+            self._append(descriptor, entries)
+
+    def claim(self, run: int, stack: contextlib.ExitStack) -> tuple[claims.Claim, int] | None:
+        """With the descriptor of its lock, until the stack closes. None while the run is alive elsewhere."""
         descriptor = os.open(self.log(run), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        stack.callback(os.close, descriptor)
         try:
             _lock(descriptor, fcntl.F_WRLCK, wait=False)
         except (BlockingIOError, PermissionError):
-            os.close(descriptor)
             return None
-        return descriptor
+        stack.callback(_lock, descriptor, fcntl.F_UNLCK, wait=False)  # also for what has inherited it
+        claim = claims.take(self._claim_name(str(run)))
+        if claim is None:
+            return None
+        stack.callback(claim.release)
+        claim.keep_alive()
+        return claim, descriptor
+
+    def _claim_name(self, name: str) -> str:
+        os.makedirs(folder := os.path.join(self.folder, ".claims"), exist_ok=True)
+        return os.path.join(folder, name)
 
     @contextlib.contextmanager
     def _opened(self, write: bool) -> Iterator[int]:
         """Reads what is new. Opening and locking each time makes a network file system drop its cache."""
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND if write else os.O_RDONLY, 0o666)
-        try:
-            _lock(descriptor, fcntl.F_WRLCK if write else fcntl.F_RDLCK, wait=True)
-            self._read(descriptor)
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND if write else os.O_RDONLY
+        # Two nodes that append at once can write over each other.
+        with claims.held(self._claim_name("record")) if write else contextlib.nullcontext():
+            descriptor = os.open(self.path, flags, 0o666)
+            try:
+                _lock(descriptor, fcntl.F_WRLCK if write else fcntl.F_RDLCK, wait=True)
+                self._read(descriptor)
+                yield descriptor
+            finally:
+                os.close(descriptor)
 
     def _append(self, descriptor: int, entries: list[Entry]) -> None:
         size = os.fstat(descriptor).st_size
@@ -124,6 +148,8 @@ class Record:
                 if isinstance(run := entry.get("run"), int):
                     self.runs.setdefault(run, {}).update(entry)
                     self.changed.append(run)
+                elif entry.get("code") and entry.get("files") is not None:
+                    self.versions[entry["code"]] = entry["files"]
 
 
 def _entry(line: bytes) -> Entry:
@@ -147,9 +173,3 @@ def _lock(descriptor: int, kind: int, wait: bool) -> None:
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
-
-
-def release(log: int) -> None:
-    """Also for what the run has left in the background."""
-    _lock(log, fcntl.F_UNLCK, wait=False)
-    os.close(log)

@@ -5,43 +5,17 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from cpulaunch.files import write_atomically
 from cpulaunch.formatting import printable, time_span
 from cpulaunch.model import JSON_SCHEMA
 from cpulaunch.reports.tables import csv_text, plain_table, result_console
+from cpulaunch.sweep.logs import last_metric
 from cpulaunch.sweep.record import FAILED, OK, RESULT_FILES, RUNNING, STOPPED, WAITING, Entry, Record
 from cpulaunch.sweep.spec import Sweep
 
-_BLOCK = 1 << 16
-_LONGEST_LINE = 1 << 20
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _SHOWN_ROWS = 30
-
-
-def lines_from_the_end(path: str) -> Iterator[str]:
-    """Each redraw of a progress bar is a line. Nothing for a log that has been deleted."""
-    if not os.path.isfile(path):
-        return
-    with open(path, "rb") as file:
-        end, rest = file.seek(0, os.SEEK_END), b""
-        while end:
-            start = file.seek(max(end - _BLOCK, 0))
-            lines = re.split(rb"[\r\n]", file.read(end - start) + rest)
-            end, rest = start, lines.pop(0)[:_LONGEST_LINE] if start else b""
-            yield from (_COLOUR.sub("", line.decode(errors="replace")) for line in reversed(lines) if line.strip())
-
-
-def last_metric(path: str, pattern: re.Pattern[str]) -> float | None:
-    """None also where the last match is `nan`: an earlier value would hide that the run diverged."""
-    found = next(filter(None, map(pattern.findall, lines_from_the_end(path))), [""])[-1]
-    try:
-        number = float(found.strip().rstrip(".,;%"))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
 
 
 def ranked(sweep: Sweep, record: Record, lower_is_better: bool) -> list[Entry]:
@@ -53,14 +27,27 @@ def ranked(sweep: Sweep, record: Record, lower_is_better: bool) -> list[Entry]:
             status = STOPPED
         if sweep.metric and status not in (WAITING, RUNNING):
             is_stored = entry.get("pattern") == sweep.metric.pattern
-            metric = entry.get("metric") if is_stored else last_metric(record.log(run), sweep.metric)
+            metric = entry.get("metric") if is_stored else None
+            if metric is None and not (is_stored and "log_start" in entry):
+                metric = last_metric(record.log(run), sweep.metric, record.log_start(run)).value
         facts = {name: entry.get(name) for name in ("exit_status", "seconds", "peak_bytes", "host", "cpus")}
-        log = None if status == WAITING else record.log(run)
-        rows.append(dict(rank=None, run=run, parameters=parameters, metric=metric, status=status, **facts, log=log))
+        facts["log"] = None if status == WAITING else record.log(run)
+        facts["code_version"] = "+".join(filter(None, map(entry.get, ("began_with", "code")))) or None
+        rows.append(dict(rank=None, run=run, parameters=parameters, metric=metric, status=status, **facts))
     best = [row for row in rows if row["status"] == OK and row["metric"] is not None]
     for rank, row in enumerate(sorted(best, key=lambda row: row["metric"], reverse=not lower_is_better), 1):
         row["rank"] = rank
     return sorted(rows, key=lambda row: row["rank"] or math.inf)
+
+
+def unranked(sweep: Sweep, record: Record, rows: Sequence[Entry]) -> str | None:
+    """A line on the runs that have succeeded and have no metric."""
+    runs = [row["run"] for row in rows if row["status"] == OK and row["metric"] is None]
+    if not (sweep.metric and runs):
+        return None
+    problem = last_metric(record.log(runs[0]), sweep.metric, record.log_start(runs[0])).problem
+    which = f"run {runs[0]}" + f" (and {len(runs) - 1} more)" * (len(runs) > 1)
+    return f"--metric found no number for {which}: {problem}; another --metric ranks anew, and repeats no run"
 
 
 def to_json(sweep: Sweep, rows: Sequence[Entry], lower_is_better: bool) -> str:
@@ -99,7 +86,7 @@ def settings_text(parameters: Mapping[str, str]) -> str:
     return printable(" ".join(f"{name}={value}" for name, value in parameters.items()))
 
 
-def print_table(sweep: Sweep, rows: Sequence[Entry]) -> None:
+def print_table(sweep: Sweep, rows: Sequence[Entry], outdated: Collection[int]) -> None:
     names = list(rows[0]["parameters"])
     headings = ["rank", "run", *map(printable, names), "metric", "time", "status"]
     kept = [index for index in range(len(headings)) if sweep.metric or index not in (0, len(names) + 2)]
@@ -113,6 +100,8 @@ def print_table(sweep: Sweep, rows: Sequence[Entry]) -> None:
             "" if row["seconds"] is None else time_span(row["seconds"]),
             f"{FAILED} ({row['exit_status']})" if row["status"] == FAILED else row["status"],
         ]
+        if row["run"] in outdated:
+            cells[-1] += f", earlier code {printable(row['code_version'])}"
         table.add_row(*(cells[index] for index in kept))
     console = result_console()
     console.width = max(console.width, console.measure(table, options=console.options.update_width(10_000)).maximum)

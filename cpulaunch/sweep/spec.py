@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.job import Job
-from cpulaunch.model import Target
 from cpulaunch.planner.slots import Slots, plan_slots
 from cpulaunch.sweep.record import FAILED, OK, Record
 from cpulaunch.sweep.template import Template, Values
@@ -27,13 +23,22 @@ class Sweep:
     cores: int | None = None  # for each run
     memory: int | None = None
     metric: re.Pattern[str] | None = None
+    reuses_paths: bool = False
     task: tuple[int, int] | None = None  # (index, count), in a job array
     nodes: int = 1  # or tasks of srun
     node: int = 0  # which of those tasks this is
     to_do: Sequence[int] = ()
 
     def command(self, run: int) -> Template:
-        return self.template.filled({"run": str(run), **self.runs[run]})
+        return self.template.filled({"run": str(run), "run_dir": self.run_dir(run), **self.runs[run]})
+
+    def run_dir(self, run: int) -> str:
+        """Absolute, for a script that changes its directory."""
+        return os.path.abspath(os.path.join(self.folder, "runs", str(run)))
+
+    def inputs(self, run: int) -> Template:
+        """The command without the paths that are the run's own."""
+        return self.template.filled(self.runs[run])
 
     def with_work_left(self, record: Record) -> Sweep:
         """What has failed before comes last: it may well use up the time, and fail again."""
@@ -57,14 +62,3 @@ def in_slot(job: Job, slots: Slots, index: int) -> Job:
     chosen = {"cpus": cpus, "efficiency_cores": True} if cpus else {}
     # System calls bind just as numactl does, and save three process starts a run.
     return job.replanned(situation, whole_node=False, numactl=False, **chosen)
-
-
-def numbered(sweep: Sweep, record: Record, target: Target, write: bool) -> Sweep:
-    """A run is known by its command line and variables, so a changed grid or argument never takes another's result."""
-    script, rows = os.path.normpath(target.name), list(sweep.runs.values())
-    commands = (json.dumps([script, *sweep.template.filled(values)]) for values in rows)
-    keys = [(hashlib.sha256(command.encode()).hexdigest()[:20], values) for command, values in zip(commands, rows)]
-    try:
-        return replace(sweep, runs=dict(zip(record.numbers(keys, write), rows)))
-    except OSError as error:
-        raise UserError(f"--dir: cannot use {shown(sweep.folder, 200)}: {error.strerror}; choose another") from None

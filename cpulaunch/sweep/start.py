@@ -29,7 +29,9 @@ from cpulaunch.stopping import DONE_FILE
 from cpulaunch.sweep import results
 from cpulaunch.sweep.progress import Progress
 from cpulaunch.sweep.record import FAILED, OK, RESULT_FILES, Record
+from cpulaunch.sweep.resume import outdated
 from cpulaunch.sweep.spec import Sweep, in_slot
+from cpulaunch.sweep.versions import Code
 from cpulaunch.sweep.worker import Worker, describe
 
 
@@ -118,11 +120,15 @@ def _run(sweep: Sweep, job: Job, nodes: list[NodeSpec], record: Record, lower: b
     is_finished = counts[OK] + counts[FAILED] == len(rows)
     if is_finished and DONE_FILE in job.extra_env:
         Path(job.extra_env[DONE_FILE]).touch()  # so that a late warning requeues nothing
+    assert job.target
+    earlier = outdated(sweep, record, Code(job.target, job.environ))
     supervisor.flush()
     with contextlib.suppress(OSError):  # as after `| head`; the files have it all
-        results.print_table(sweep, rows)
-    if sweep.metric and counts[OK] and not rows[0]["rank"]:
-        supervisor.say("--metric found no number in any log; correct it and run this again, which repeats no run")
+        results.print_table(sweep, rows, earlier)
+    if text := results.unranked(sweep, record, rows):
+        supervisor.say(text)
+    if count := sum(record.status(run) == OK for run in earlier):
+        supervisor.say(f"the code has changed since {counted(count, 'result')}; see code_version, or add --rerun")
     if counts[OK] < len(rows) or not job.settings.quiet:
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         again = "; the same command runs what has not succeeded" * (counts[OK] < len(rows) and not sweep.task)

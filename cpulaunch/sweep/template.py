@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cpulaunch.errors import UserError, nearest, shown
 
+_BUILT_IN = ("run", "run_dir")
 _NAME = r"[^\W\d][\w.-]*"
 # {{name}} stands for {name}. ${name} is Hydra's or a shell's.
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{([^{{}}]+)\}}")
@@ -42,8 +43,8 @@ class Template(NamedTuple):
     def check(self, names: Collection[str]) -> None:
         braced = self.braced()
         for name, written in braced.items():
-            if name not in (*names, "run") and re.fullmatch(_NAME, written):
-                close = nearest(name, [*names, "run"])
+            if name not in (*names, *_BUILT_IN) and re.fullmatch(_NAME, written):
+                close = nearest(name, [*names, *_BUILT_IN])
                 fix = f"did you mean {{{close}}}?" if close else f"add it, or write {{{{{written}}}}} to pass it on"
                 raise UserError(f"{shown('{' + written + '}')} names no parameter; {fix}")
         for name in names:

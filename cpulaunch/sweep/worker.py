@@ -25,15 +25,19 @@ from cpulaunch.probe.cgroups import Cgroups
 from cpulaunch.probe.root import Root
 from cpulaunch.process import signals, tree
 from cpulaunch.process.child import Command, allow_children
-from cpulaunch.schedulers.base import ARRAY_TASK
+from cpulaunch.process.output import Stream
 from cpulaunch.schedulers.hosts import own_name
 from cpulaunch.stopping import DONE_FILE
+from cpulaunch.sweep import leftovers, outputs
+from cpulaunch.sweep.claims import Claim
+from cpulaunch.sweep.logs import Log, last_metric
 from cpulaunch.sweep.memory import MemoryBudget, Usage
-from cpulaunch.sweep.record import FAILED, OK, RUNNING, STOPPED, Entry, Record, release
-from cpulaunch.sweep.results import last_metric
+from cpulaunch.sweep.record import FAILED, OK, RUNNING, STOPPED, Entry, Record
 from cpulaunch.sweep.spec import Sweep, in_slot
+from cpulaunch.sweep.versions import Code
 
 _TICK_SECONDS = 0.2
+_POLL_SECONDS = 0.01
 _LINGER_SECONDS = 1.0  # for a run's helpers, such as `tee`, to finish after it
 _RETRIED_CLAIMS = 4  # in each tick; a thousand nodes may be waiting for the last runs
 
@@ -43,7 +47,9 @@ class _Running:
     run: int
     cores: int
     cpus: tuple[int, ...]
-    log: int
+    log: Log
+    claim: Claim
+    held: contextlib.ExitStack  # the claims, the lock and the log
     usage: Usage
     began: float
     oom_kills: int
@@ -64,14 +70,14 @@ class Worker:
         on_end: Callable[[JobEnded], None],
     ) -> None:
         self._sweep, self._supervisor, self._job, self._on_end = sweep, supervisor, job, on_end
-        self._say = (lambda _: None) if job.settings.quiet else say
+        self._warn, self._say = say, (lambda _: None) if job.settings.quiet else say
         self._record = record = Record(sweep.folder)
         if not os.path.exists(record.path):
             raise UserError(f"{record.path} is missing; choose a --dir that all nodes share")
         record.refresh()
         self._scripts = Scripts(supervisor, job.settings.grace)
         self._running: dict[Script, _Running] = {}
-        self._queue = deque(self._own_runs((rendezvous.node_rank or 0) if rendezvous else sweep.node))
+        self._queue = deque(sweep.to_do)
         self._elsewhere: list[int] = []  # runs that another process holds
         self._failed_before = {run: record.runs[run].get("started") for run in sweep.to_do if self._has_failed(run)}
         self._memory_failures = Counter[int]()
@@ -97,17 +103,6 @@ class Worker:
         self._result = self._result or result
         self._scripts.signalled = True
         self._scripts.stop()
-
-    def _own_runs(self, node: int) -> list[int]:
-        """All, as locks keep the workers apart. Where they cannot, each has a fixed part."""
-        sweep = self._sweep
-        task, tasks = sweep.task or (0, 1)
-        if (sweep.nodes == 1 and not sweep.task) or self._record.locks_are_shared():
-            return list(sweep.to_do)
-        if sweep.task and tasks == 1:
-            raise UserError(f"the tasks cannot share locks in {sweep.folder}; export {ARRAY_TASK}=INDEX/COUNT")
-        self._say(f"the file system of {sweep.folder} keeps locks to one node, so the runs are dealt out in advance")
-        return [run for run in sweep.to_do if run % (tasks * sweep.nodes) == task % tasks * sweep.nodes + node]
 
     def _use(self, slots: Slots) -> None:
         self._slots, self._jobs = slots, [in_slot(self._job, slots, index) for index in range(len(slots.cpus))]
@@ -136,6 +131,8 @@ class Worker:
         for script, running in newest if newest and self._memory.is_running_out(self._usages) else ():
             running.evicted = True
             self._supervisor.kill(script.first)
+        for script in [script for script, running in self._running.items() if running.claim.is_lost]:
+            self._supervisor.kill(script.first)
         if self._elsewhere and not self._queue:
             held = [run for run in self._elsewhere if not self._is_settled(run)]
             self._queue, self._elsewhere = deque(held[:_RETRIED_CLAIMS]), held[_RETRIED_CLAIMS:]
@@ -150,11 +147,16 @@ class Worker:
                 pass
         except (OSError, UserError) as error:
             self._give_up(error)
-        # A task must not keep its allocation idle while other tasks finish.
-        waits = self._queue or (self._elsewhere and not self._sweep.task)
+        waits = self._queue or not all(map(self._is_another_tasks, self._elsewhere))
         if not (self._running or self._has_ended) and (self._result or self._scripts.signalled or not waits):
             self._has_ended, self._result = True, self._result or JobEnded(0)  # a failed run ends no other node
-            self._finish(self._result, time.monotonic() + _LINGER_SECONDS)
+            tree.kill_descendants(sparing=self._supervisor.children)
+            self._on_end(self._result)
+
+    def _is_another_tasks(self, run: int) -> bool:
+        """A task must not keep its allocation idle while the others of its array finish."""
+        sweep, entry = self._sweep, self._record.runs[run]
+        return bool(sweep.task and entry.get("launch") == sweep.launch and entry.get("task") != sweep.task[0])
 
     def _give_up(self, error: OSError | UserError) -> None:
         self._result = self._result or JobEnded(1, f"no more runs were started: {explained(error)}")
@@ -166,15 +168,13 @@ class Worker:
             if self._free_slot() is None or not self._fits(run):
                 return False
             with contextlib.ExitStack() as stack:
-                log = self._record.claim(run)
-                if log is None:
-                    self._elsewhere.append(run)
-                else:
-                    stack.callback(release, log)
+                claimed = self._record.claim(run, stack)
                 self._record.refresh()
-                if log is not None and not self._is_settled(run):
-                    self._start(run, self._free_slot() or 0, log)
-                    stack.pop_all()
+                if claimed is None:
+                    self._elsewhere.append(run)
+                elif not self._is_settled(run):
+                    outputs.reserve(self._sweep, self._record, run, stack)
+                    self._start(run, self._free_slot() or 0, *claimed, stack)
         self._queue.popleft()
         return True
 
@@ -207,7 +207,7 @@ class Worker:
             self._say(text + detail)
         return is_new
 
-    def _start(self, run: int, slot: int, log: int) -> None:
+    def _start(self, run: int, slot: int, claim: Claim, lock: int, stack: contextlib.ExitStack) -> None:
         job, command = self._jobs[slot], self._sweep.command(run)
         rank = job.plan.ranks[0]
         rank = replace(rank, argv=(*rank.argv[: len(rank.argv) - len(command.args)], *command.args))
@@ -217,18 +217,34 @@ class Worker:
             DONE_FILE: self._done_file(run),
             **{name: value for name, value in command.env if (name, value) not in self._sweep.template.env},
         }
-        task = self._sweep.task and self._sweep.task[0]
-        place: Entry = {"host": own_name(job.environ), "cpus": cpulist.render(rank.share.cpus), "task": task}
-        place.update(exit_status=None, seconds=None)  # those of an earlier attempt
-        self._record.update(run, status=RUNNING, launch=self._sweep.launch, started=time.time(), **place)
-        start = partial(_execute_holding, log, rank, job.environment(rank, variables), self._has_started)
+        if "run_dir" in self._sweep.template.braced().keys() - self._sweep.runs[run].keys():
+            os.makedirs(self._sweep.run_dir(run), exist_ok=True)
+        log = stack.enter_context(Log(self._record.log(run)))
+        self._record_start(run, rank, log)
+        start = partial(_execute_run, run, lock, rank, job.environment(rank, variables), self._has_started)
         self._has_started = True  # the checks of the first run's launch hold for all
         kills = self._oom_kills()
-        script = self._scripts.start(Command(f"run {run}", start, (None, log, log)), self._ended)
+        script = self._scripts.start(Command(f"run {run}", start, (None, Stream(None, log=log), 1)), self._ended)
         cores, cpus, usage = self._slots.cores, self._slots.cpus[slot] or (), Usage(script.first.pid)
-        self._running[script] = _Running(run, cores, cpus, log, usage, time.monotonic(), kills)
+        self._running[script] = _Running(run, cores, cpus, log, claim, stack.pop_all(), usage, time.monotonic(), kills)
         for running in self._running.values():
             running.had_company |= len(self._running) > 1
+
+    def _record_start(self, run: int, rank: RankPlan, log: Log) -> None:
+        sweep, record, job = self._sweep, self._record, self._job
+        assert job.target
+        version, before = Code(job.target, job.environ).version(sweep.inputs(run)), record.runs[run]
+        # An unfinished run may go on from a checkpoint of the code that it began with.
+        began_with = record.status(run) in (STOPPED, RUNNING) and (before.get("began_with") or before.get("code"))
+        entry: Entry = {"run": run, "status": RUNNING, "launch": sweep.launch, "started": time.time()}
+        entry.update(
+            host=own_name(job.environ), cpus=cpulist.render(rank.share.cpus), task=sweep.task and sweep.task[0]
+        )
+        entry.update(code=version.id, began_with=began_with if began_with and began_with != version.id else None)
+        entry.update(place=record.place(), log_start=log.whole_from)
+        entry.update(exit_status=None, seconds=None, pattern=None)  # those of an earlier attempt
+        files = [] if version.id in record.versions else [{"code": version.id, "files": version.files}]
+        record.update_all([*files, entry])
 
     def _oom_kills(self) -> int:
         return self._cgroups.oom_kills() or 0
@@ -237,7 +253,7 @@ class Worker:
         return os.path.abspath(self._record.log(run).removesuffix(".log") + ".done")
 
     def _ended(self, script: Script) -> None:
-        running, sweep = self._running.pop(script), self._sweep
+        running = self._running[script]
         run, exit_status, peak = running.run, signals.shell_status(script.code), running.usage.peak
         status = FAILED if exit_status else OK
         # A script that saves on a signal exits with 0 too, and is unfinished unless it says otherwise.
@@ -254,26 +270,45 @@ class Worker:
         if status != FAILED:
             self._memory.peaks.append(peak)
         seconds = round(time.monotonic() - running.began, 3)
-        fields: Entry = {"exit_status": exit_status, "seconds": seconds, "peak_bytes": peak, "pattern": None}
+        fields: Entry = {"status": status, "exit_status": exit_status, "seconds": seconds, "peak_bytes": peak}
+        self._clear_slot(script, fields, time.monotonic() + _LINGER_SECONDS)
+
+    def _clear_slot(self, script: Script, fields: Entry, deadline: float) -> None:
+        """What a run has left behind would share the next run's cores."""
+        running, supervisor = self._running[script], self._supervisor
+        find = partial(leftovers.of_run, running.run, script.first.pid, supervisor.children)
+        if time.monotonic() < deadline and (find() or not running.log.closed):
+            supervisor.call_later(_POLL_SECONDS, partial(self._clear_slot, script, fields, deadline))
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(script.first.pid, signal.SIGKILL)
+        while time.monotonic() < deadline + _LINGER_SECONDS and (left := find()):  # one may fork meanwhile
+            tree.send(left, signal.SIGKILL)
+        supervisor.output.drain(script.first.streams, close=True)
+        del self._running[script]
         try:
-            if sweep.metric:
-                fields.update(metric=last_metric(self._record.log(run), sweep.metric), pattern=sweep.metric.pattern)
-            self._record.update(run, status=status, **fields)
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self._done_file(run))
+            with running.held:
+                if running.claim.is_ours():
+                    self._record_end(running.run, running.log, fields)
+                else:
+                    self._warn(f"run {running.run} has been taken over elsewhere while this node was silent")
+                    self._elsewhere.append(running.run)
         except OSError as error:
             self._give_up(error)
-        release(running.log)
-        self._supervisor.call_later(_LINGER_SECONDS, partial(_kill_group, script.first.pid))
-        self._supervisor.post(self._dispatch)
+        supervisor.post(self._dispatch)
 
-    def _finish(self, result: JobEnded, deadline: float) -> None:
-        others = self._supervisor.children
-        if time.monotonic() < deadline and tree.descendants(os.getpid(), sparing=others):
-            self._supervisor.call_later(0.02, partial(self._finish, result, deadline))
-        else:
-            tree.kill_descendants(sparing=others)
-            self._on_end(result)
+    def _record_end(self, run: int, log: Log, fields: Entry) -> None:
+        fields.update(log_start=log.whole_from, pattern=None)
+        if pattern := self._sweep.metric:
+            metric = last_metric(self._record.log(run), pattern, log.whole_from).value
+            fields.update(metric=metric, pattern=pattern.pattern)
+            if log.error and metric is None and fields["status"] == OK:
+                fields["status"] = STOPPED
+                self._warn(f"run {run} counts as unfinished, since its log lacks the end: {log.error.strerror}")
+                self._give_up(log.error)
+        self._record.update(run, **fields)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self._done_file(run))
 
 
 def describe(slots: Slots, job: Job) -> str:
@@ -284,12 +319,7 @@ def describe(slots: Slots, job: Job) -> str:
     return ", ".join(parts + accelerations + ([f"profile {job.profile}"] if job.profile else []))
 
 
-def _execute_holding(log: int, rank: RankPlan, environ: dict[str, str], quiet: bool) -> None:
-    os.set_inheritable(log, True)  # so the lock outlasts a wrapper's `> file`
+def _execute_run(run: int, lock: int, rank: RankPlan, environ: dict[str, str], quiet: bool) -> None:
+    os.set_inheritable(lock, True)
+    leftovers.mark(run)
     execute(rank.argv, environ, rank, quiet)
-
-
-def _kill_group(group: int) -> None:
-    """What a run has left behind would share the next run's cores."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)

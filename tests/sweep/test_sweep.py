@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import pty
-import re
 import shutil
 import signal
 import sys
@@ -15,7 +14,6 @@ import psutil
 import pytest
 
 from cpulaunch.sweep.record import Record
-from cpulaunch.sweep.results import last_metric
 from tests import machines
 from tests.cgroups import limited
 from tests.running import CPUS, needs_two_cpus, wait_until
@@ -157,9 +155,22 @@ def test_two_sweeps_at_once_do_each_run_once(launch, tmp_path):
     assert started(tmp_path) == dict.fromkeys(map(str, range(30)), 1)
 
 
-def test_what_a_run_leaves_in_the_background_is_ended(launch, tmp_path):
-    run = launch(*ONE_CORE, "--param", "x=600", "sh", "-c", 'sleep "$0" &', "{x}").succeeds()
-    run.leaves_nothing()
+@needs_two_cpus
+def test_what_a_run_leaves_is_ended_while_the_daemons_of_other_runs_live_on(launch):
+    script = """
+        import subprocess
+        daemon = subprocess.run("setsid env -i sleep 600 >&- 2>&- & echo $!", shell=True, capture_output=True)
+        report(sys.argv[1], int(daemon.stdout))
+        wait_for({"short": "long"}.get(sys.argv[1], "go"))
+    """
+    two = ["--cpus", f"{CPUS[0]},{CPUS[1]}"]
+    run = launch(*ONE_CORE, *two, "--param", "x=long,short,next", "job.py", "{x}", script=script)
+    run.value("next")
+    wait_until(lambda: not psutil.pid_exists(run.value("short")), patience=20)
+    assert psutil.pid_exists(run.value("long"))
+    run.touch("go")
+    run.succeeds()
+    wait_until(lambda: not psutil.pid_exists(run.value("long")), patience=20)
 
 
 LARGE = f"""{NOTES_ITS_START}
@@ -220,6 +231,7 @@ def test_a_dry_run_shows_slots_and_runs_and_writes_nothing(launch, tmp_path):
         (["--param", "y=1"], {}, "'y' is not used"),
         (["--ddp"], {}, "--ddp does not apply"),
         (["--cores-per-run", "9999"], {}, "does not fit"),
+        (["--rerun", "--keep-results"], {}, "exclude each other"),
         (["--dir", "job.py"], {}, "--dir: cannot use"),
         (["--dir", "."], {"results.csv": "mine"}, "results that are no sweep's"),
         (["--dir", "."], {"record.jsonl": "mine"}, "is no sweep's"),
@@ -249,21 +261,69 @@ def test_damaged_lines_of_a_record_count_as_unwritten(tmp_path):
     assert record.runs == {1: {"run": 1, "status": "ok"}, 2: {"run": 2, "status": "failed"}}
 
 
-@pytest.mark.parametrize("filler", [0, 65_530, 65_536, 300_000])
-def test_the_last_match_is_found_anywhere_in_a_long_log(tmp_path, filler):
-    (tmp_path / "log").write_bytes(b"acc 1\nacc 2 acc \x1b[1m12.5\x1b[0m%\n" + b"\xff" * filler)
-    assert last_metric(str(tmp_path / "log"), re.compile(r"acc (\S+)")) == 12.5
+def test_a_metric_comes_from_the_last_attempt_and_one_that_cannot_be_read_is_reported(launch, tmp_path):
+    (tmp_path / "job.sh").write_text('[ "$1" != once ] && echo "acc $1" || [ -e fixed ] || { echo acc 9999; false; }')
+    words = [*ONE_CORE, "--param", r"x=nan,once,900,1\,250.5", "--metric", r"acc (\S+)", "job.sh", "{x}"]
+    first = launch(*words)
+    assert first.status == 1
+    first.touch("fixed")
+    assert "no number for run 1 (and 1 more): 'nan' is no finite number" in launch(*words).succeeds().err
+    assert [(run["run"], run["metric"]) for run in results(tmp_path)] == [(4, 1250.5), (3, 900), (1, None), (2, None)]
 
 
-def test_where_locks_stay_on_one_node_the_tasks_of_an_array_have_fixed_shares(launch, tmp_path):
-    (tmp_path / "job.sh").write_text('echo "$1:$LSB_JOBINDEX" >>started\n')
-    on_lustre = (
-        "from cpulaunch.probe import root; from cpulaunch.cli.main import main\n"
-        "root.mount_of = lambda *_: root.Mount('/', 'lustre', frozenset({'localflock'}), '/'); main()"
+def test_a_run_whose_log_lacks_the_end_is_unfinished(launch, tmp_path):
+    (tmp_path / "job.sh").write_text("seq -f 'acc %g' 20000; true")
+    words = [*ONE_CORE, "--param", "x=1", "--metric", r"acc (\S+)", "job.sh", "{x}"]
+    cut = launch(*words, prefix=["prlimit", "--fsize=50000"])
+    assert cut.status == 1 and "its log lacks the end" in cut.err
+    assert [(run["status"], run["metric"]) for run in results(tmp_path)] == [("stopped", None)]
+    launch(*words).succeeds()
+    assert results(tmp_path)[0]["metric"] == 20000
+
+
+@pytest.mark.parametrize("locks", ["pass", "raise OSError(errno.ENOSYS, '')"], ids=["local", "none"])
+def test_where_locks_do_not_reach_other_nodes_the_tasks_of_an_array_do_each_run_once(launch, tmp_path, locks):
+    (tmp_path / "job.sh").write_text('echo "$1" >>started; until [ -e go ]; do sleep 0.05; done\n')
+    on_another_node = (
+        f"import errno, fcntl, os\ndef lock(*_): {locks}\nfcntl.fcntl = lock\n"
+        "from cpulaunch.sweep import claims; claims._process_table = lambda: os.environ['LSB_JOBINDEX']\n"
+        "from cpulaunch.cli.main import main; main()"
     )
-    for task in "12":
-        env = {"LSB_JOBID": "7", "LSB_JOBINDEX": task, "CPULAUNCH_ARRAY_TASK": f"{task}/2"}
-        words = [*ONE_CORE, "--param", "x=a,b,c", "job.sh", "{x}"]
-        run = launch(*words, env=env, command=[sys.executable, "-c", on_lustre]).succeeds()
-        assert "dealt out in advance" in run.err
-    assert started(tmp_path) == {"a:1": 1, "b:2": 1, "c:1": 1}
+    words = [*ONE_CORE, "--cpus", CPUS[0], "--param", "x=1..20", "job.sh", "{x}"]
+    command = [sys.executable, "-c", on_another_node]
+    tasks = [launch(*words, env={"LSB_JOBID": "7", "LSB_JOBINDEX": task}, command=command) for task in "12"]
+    wait_until(lambda: (tmp_path / "started").exists() and sum(started(tmp_path).values()) == 2)
+    tasks[0].touch("go")
+    assert [task.status for task in tasks] == [0, 0]
+    assert started(tmp_path) == dict.fromkeys(map(str, range(1, 21)), 1)
+
+
+def test_after_an_edit_a_sweep_stops_and_a_job_goes_on_and_marks_its_results(launch, tmp_path):
+    def sweep(version, values, *flags, **options):
+        (tmp_path / "job.sh").write_text(f'echo {version} >"$2/model"; echo "acc {version}"')
+        words = ["--param", f"x={values}", "--metric", r"acc (\S+)", *flags, "job.sh", "{x}", "{run_dir}"]
+        return launch(*ONE_CORE, *words, **options)
+
+    sweep(1, "a").succeeds()
+    stopped = sweep(2, "a,b")
+    assert (stopped.status, stopped.out, stopped.err.count("\n")) == (2, "", 1)
+    assert all(part in stopped.err for part in ("'job.sh' has changed", "--keep-results", "--rerun"))
+    job = sweep(2, "a,b", env={"LSB_JOBID": "7"}).succeeds()
+    new, old = results(tmp_path)
+    assert (new["metric"], old["metric"]) == (2, 1) and new["code_version"] != old["code_version"]
+    assert job.out.count("earlier code") == 1 and f"earlier code {old['code_version']}" in job.out
+    sweep(2, "a,b", "--rerun").succeeds()
+    assert [(run["run"], run["metric"]) for run in results(tmp_path)] == [(3, 2), (2, 2)]
+    assert [(tmp_path / f"sweeps/job/runs/{run}/model").read_text() for run in "123"] == ["1\n", "2\n", "2\n"]
+
+
+def test_two_sweeps_at_once_cannot_have_one_run_path(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    words = ["--param", "x=hold", "job.py", "{x}", "--out=runs/{run}/model"]
+    first = launch(*ONE_CORE, *words, script=HOLDS)
+    first.value("hold")
+    second = launch(*ONE_CORE, "--dir", "second", *words)
+    assert second.status == 1 and "'runs/1' is in use" in second.err
+    first.touch("go")
+    first.succeeds()
+    assert started(tmp_path) == {"hold": 1}
