@@ -1,6 +1,6 @@
 """The launcher for PyTorch training on CPUs. Scripts may use the names of `cpulaunch.stopping`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

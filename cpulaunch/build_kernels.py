@@ -1,23 +1,20 @@
-"""`python -m cpulaunch.build_kernels` builds the C code of --fast, for nodes that share this cache and have no gcc."""
+"""`python -m cpulaunch.build_kernels` adds the native libraries to a cpulaunch that was installed without gcc."""
 
 from __future__ import annotations
 
-import platform
 import sys
+from pathlib import Path
 
-from cpulaunch._hook.core.notices import first_line
-from cpulaunch._hook.fast import build
+from cpulaunch._hook.core.library import FOLDER
+from cpulaunch.native.build import BuildFailed, build
 
 
 def main() -> None:
-    cache, sources = build.cache_folder(), sorted(build.SOURCES.glob("*.c"))
-    for instructions in build.VECTOR_FLAGS if platform.machine() == "x86_64" else [platform.machine()]:
-        try:
-            for source in sources:
-                build.library(source.stem, instructions, cache)
-        except OSError as error:
-            sys.exit(f"cpulaunch: cannot build the kernels in {cache}: {first_line(error)}")
-        print(f"{len(sources)} kernels for {instructions} are in {cache}")
+    try:
+        built = build(Path(FOLDER).absolute())
+    except (BuildFailed, OSError) as error:
+        sys.exit(f"cpulaunch: cannot build the native libraries in {FOLDER}: {error}")
+    print(f"{', '.join(path.name for path in built)} are in {FOLDER}")
 
 
 if __name__ == "__main__":

@@ -22,8 +22,6 @@ _MODULES = {  # of the features that share a room
     "rank_checks": "ranks.rank_checks",
     "trial": "trial.progress",
     "diversion": "trial.diversion",
-    "deferred_gc": "fast.deferred_gc",
-    "accelerate": "whole_model",
 }
 
 

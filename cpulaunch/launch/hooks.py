@@ -25,7 +25,8 @@ BOOT_VARIABLE = "CPULAUNCH_BOOT"  # cpulaunch.pth reads it
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
 _SCRIPT_BYTES, _MOST_FLAGS = 1 << 20, 32
 _LOSSES = {
-    "accelerate": "accelerations",
+    "fast": "accelerations",
+    "whole_model": "--bf16, --compile or --ipex",
     "split": "--split",
     "loader": "loader overrides",
     "walltime": "a safe stop at the walltime",

@@ -1,24 +1,42 @@
+#include "dropout.h"
+
 #include "random.h"
 
-#define ROW 16 /* the widest vector: every width then draws the same mask */
-#define BLOCK (ROW * DRAWS)
+#define BLOCK (WIDTH * DRAWS)
 
-INLINE void drop_block(const float *in, float *out, i64 count, Dropout dropout, i64 block) {
-    for (int lane = 0; lane < ROW; lane += WIDTH) {
-        floats factors[DRAWS];
-        draw_factors(factors, dropout, lane, 0, block);
-        UNROLLED for (int i = 0; i < DRAWS; i++) {
-            i64 at = i * ROW + lane;
-            store_some(out + at, count - at, load_some(in + at, count - at, 0) * factors[i]);
-        }
+/* Bit i of the low four becomes byte i. */
+INLINE words bytes_of(words bits) { return (bits & 15) * 0x00204081 & 0x01010101; }
+
+INLINE void drop_block(const float *in, float *out, uint8_t *mask, i64 count, Dropout dropout, i64 block) {
+    const words lanes = LANES, bits = kept_bits(dropout, lanes + (uint32_t)(block * WIDTH));
+    const words low = bytes_of(bits), high = bytes_of(bits >> 4), zip = lanes / 2 + lanes % 2 * WIDTH;
+    const words bytes[2] = {__builtin_shuffle(low, high, zip), __builtin_shuffle(low, high, zip + WIDTH / 2)};
+    memcpy(mask, bytes, count);
+    UNROLLED for (int at = 0; at < BLOCK; at += WIDTH) {
+        const floats factor = factor_of(__builtin_shuffle(bits, (lanes + at) / 8), 1 << (lanes + at) % 8, dropout.scale);
+        store_some(out + at, count - at, load_some(in + at, count - at, 0) * factor);
     }
 }
 
-/* `out` may be `in`. */
-void dropout(const float *in, float *out, i64 count, double p, i64 seed) {
+void dropout(const float *in, float *out, uint8_t *mask, i64 count, double p, i64 seed) {
     const Dropout dropout = dropout_of(p, seed);
-    const i64 whole = count / BLOCK, rest = count % BLOCK;
+    const i64 whole = count / BLOCK * BLOCK;
 #pragma omp parallel for if (count >= PARALLEL_FROM)
-    for (i64 block = 0; block < whole; block++) drop_block(in + block * BLOCK, out + block * BLOCK, BLOCK, dropout, block);
-    if (rest) drop_block(in + whole * BLOCK, out + whole * BLOCK, rest, dropout, whole);
+    for (i64 at = 0; at < whole; at += BLOCK) drop_block(in + at, out + at, mask + at, BLOCK, dropout, at / BLOCK);
+    if (count > whole) drop_block(in + whole, out + whole, mask + whole, count - whole, dropout, whole / BLOCK);
+}
+
+void dropout_backward(const float *in, const uint8_t *mask, float *out, i64 count, double scale) {
+    const i64 whole = count / (4 * WIDTH) * (4 * WIDTH);
+#pragma omp parallel for if (count >= PARALLEL_FROM)
+    for (i64 first = 0; first < whole; first += 4 * WIDTH) {
+        const words lanes = LANES;
+        words bytes;
+        memcpy(&bytes, mask + first, sizeof bytes);
+        UNROLLED for (int at = 0; at < 4 * WIDTH; at += WIDTH) {
+            const floats factor = factor_of(__builtin_shuffle(bytes, (lanes + at) / 4), 1 << lanes % 4 * 8, scale);
+            store(out + first + at, load(in + first + at) * factor);
+        }
+    }
+    for (i64 at = whole; at < count; at++) out[at] = in[at] * (mask[at] * (float)scale);
 }

@@ -1,33 +1,19 @@
-#include "vectors.h"
+#include "gelu.h"
 
-/* GELU is x times a distribution function. Returns that, and sets its derivative. */
-INLINE floats distribution(int by_tanh, floats x, floats *density) {
-    if (by_tanh) { /* (1 + tanh u) / 2 is the sigmoid of 2u */
-        const float linear = 2 * 0.7978845608028654, cubic = 2 * 0.7978845608028654 * 0.044715;
-        floats small = exp_of(minus_abs(x * (linear + cubic * x * x))), large = 1 / (1 + small);
-        *density = small * large * large * (linear + 3 * cubic * x * x);
-        return choose(x < 0, small * large, large);
-    }
-    /* Abramowitz and Stegun's 7.1.26, as in torch: erf to within 1.5e-7 */
-    floats bell = exp_of(-.5f * x * x), t = 1 / (1 - (float)(0.3275911 * M_SQRT1_2) * minus_abs(x));
-    floats series = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-    floats tail = .5f * t * bell * series;
-    *density = bell * 0.3989422804f;
-    return choose(x < 0, tail, 1 - tail);
-}
+#include "normal.h"
 
 void gelu(i64 by_tanh, const float *in, float *out, i64 count) {
 #pragma omp parallel for
     for (i64 i = 0; i < count; i += WIDTH) {
         floats x = load_some(in + i, count - i, 0), density;
-        store_some(out + i, count - i, x * distribution(by_tanh, x, &density));
+        store_some(out + i, count - i, x * gelu_distribution(by_tanh, x, &density));
     }
 }
 
 void gelu_backward(i64 by_tanh, const float *in, const float *gradient, float *out, i64 count) {
 #pragma omp parallel for
     for (i64 i = 0; i < count; i += WIDTH) {
-        floats x = load_some(in + i, count - i, 0), density, below = distribution(by_tanh, x, &density);
+        floats x = load_some(in + i, count - i, 0), density, below = gelu_distribution(by_tanh, x, &density);
         store_some(out + i, count - i, load_some(gradient + i, count - i, 0) * (below + x * density));
     }
 }

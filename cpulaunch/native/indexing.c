@@ -1,10 +1,12 @@
-#include "vectors.h"
+#include "indexing.h"
 
 #define AHEAD 64 /* rows that are found at a time, so that their fetches from memory overlap */
 
-/* target[index[i]] += source[i]. A thread owns some of the target's rows, so each sum is in torch's order. */
-void add_rows(float *target, const i64 *index, const float *source, i64 rows, i64 count, i64 width) {
-#pragma omp parallel
+/* A thread owns some of the target's rows, so each sum is in torch's order. */
+i64 add_rows(float *target, const i64 *index, const float *source, i64 rows, i64 count, i64 width) {
+    for (i64 i = 0; i < count; i++)
+        if ((uint64_t)index[i] >= (uint64_t)rows) return 0;
+#pragma omp parallel if (count * width >= PARALLEL_FROM)
     {
         const i64 share = ceil_div(rows, omp_get_num_threads()), first = share * omp_get_thread_num();
         for (i64 i = 0; i < count;) {
@@ -21,4 +23,5 @@ void add_rows(float *target, const i64 *index, const float *source, i64 rows, i6
             }
         }
     }
+    return 1;
 }

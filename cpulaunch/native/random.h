@@ -33,14 +33,18 @@ INLINE Dropout dropout_of(double p, i64 seed) {
     return (Dropout){seed, (int32_t)((i64)(p * 0x1p32) - 0x80000000LL), 1 / (float)(1 - p)};
 }
 
-/* Sets each factor to 0 or to the scale. A word gives two draws, the second with its halves swapped. Each has
-   probability p to 32 bits; they share bits only when a leading half equals the threshold's, once in 65,536. */
-INLINE void draw_factors(floats factors[DRAWS], Dropout dropout, uint32_t first_lane, uint32_t group, uint64_t block) {
-    const words none = {0};
-    words x[4] = {(words)LANES + first_lane, none + group, none + (uint32_t)block, none + (uint32_t)(block >> 32)};
+/* Counter c decides on the elements 8c to 8c + 7 of a tensor, in row-major order: bit i of its lane is set if element
+   8c + i is kept. A word gives two draws, the second with its halves swapped. Each has probability p to 32 bits; they
+   share bits only when a leading half equals the threshold's, once in 65,536. */
+INLINE words kept_bits(Dropout dropout, words counters) {
+    words x[4] = {counters}, bits = {0};
     threefry(x, dropout.seed);
     UNROLLED for (int i = 0; i < DRAWS; i++) {
         ints word = (ints)(i < 4 ? x[i] : rotate(x[i - 4], 16));
-        factors[i] = (floats)(~(word < dropout.threshold) & (ints)splat(dropout.scale));
+        bits |= ~(words)(word < dropout.threshold) & (1 << i);
     }
+    return bits;
 }
+
+/* The scale in the lanes where `bits` has the bit `bit`, and 0 in the others. */
+INLINE floats factor_of(words bits, words bit, float scale) { return (floats)(((bits & bit) == bit) & (ints)splat(scale)); }

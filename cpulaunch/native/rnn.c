@@ -1,12 +1,9 @@
-/* One direction of one recurrent layer, over a packed sequence: step t has the rows starts[t] to starts[t + 1]. */
+#include "rnn.h"
+
 #include "matrices.h"
+#include "scratch.h"
 
-enum { TANH, RELU, GRU, LSTM };
 #define ROWS 24 /* of the batch at a time */
-
-typedef struct {
-    i64 cell, gates, hidden, batch, steps, reverse, out_row;
-} Sizes;
 
 /* A thread's share: the hidden units `first` to `end`, of the rows `row`, `row + stride`, ... */
 typedef struct {
@@ -15,7 +12,7 @@ typedef struct {
 
 /* Threads that split the batch never wait for each other, but each reads all the weights. So they split the
    hidden units, and meet at every step, if the weights outgrow a core's cache or the batch is small. */
-static Share share_of(const Sizes *n) {
+static Share share_of(const RnnSizes *n) {
     const i64 threads = omp_get_num_threads(), thread = omp_get_thread_num(), panels = ceil_div(n->hidden, PANEL);
     const i64 bytes = sizeof(float) * n->gates * n->hidden * n->hidden;
     const int by_rows = bytes <= (n->batch >= 6 * threads ? 1 << 20 : 1 << 17);
@@ -24,13 +21,13 @@ static Share share_of(const Sizes *n) {
                    thread / columns < stride ? thread / columns : n->batch, stride, columns > 1};
 }
 
-INLINE int is_parallel(const Sizes *n) { return n->steps * n->batch * n->gates * n->hidden >= PARALLEL_FROM; }
+INLINE int is_parallel(const RnnSizes *n) { return n->steps * n->batch * n->gates * n->hidden >= PARALLEL_FROM; }
 
 #define GET(array) load_some(array, count, 0)
 #define PUT(array, value) store_some(array, count, value)
 
 /* `gates` holds the input's part and is left with the activations. `product` is the hidden state's part. */
-INLINE void step_cell(const Sizes *n, i64 count, float *gates, const float *product, const float *bias, float *extra,
+INLINE void step_cell(const RnnSizes *n, i64 count, float *gates, const float *product, const float *bias, float *extra,
                       float *earlier_c, float *h, float *c, float *out) {
     const i64 hidden = n->hidden;
 #define RECURRENT(gate) (load(product + gate * PANEL) + GET(bias + gate * hidden))
@@ -54,10 +51,11 @@ INLINE void step_cell(const Sizes *n, i64 count, float *gates, const float *prod
     PUT(h, result), PUT(out, result);
 }
 
-/* h and c go from the first state to the last. gates, earlier_h, extra and earlier_c are for the backward pass. */
-void rnn(const Sizes *n, const i64 *starts, const float *weights, const float *bias, float *packed, float *gates,
+Status rnn(const RnnSizes *n, const i64 *starts, const float *weights, const float *bias, float *gates,
          float *earlier_h, float *extra, float *earlier_c, float *h, float *c, float *out) {
     const i64 hidden = n->hidden, wide = n->gates * hidden;
+    float *packed = scratch_floats(wide * round_up(hidden, PANEL));
+    if (!packed) return OUT_OF_MEMORY;
 #pragma omp parallel if (is_parallel(n))
     {
 #pragma omp for collapse(2)
@@ -91,10 +89,11 @@ void rnn(const Sizes *n, const i64 *starts, const float *weights, const float *b
                 }
         }
     }
+    return DONE;
 }
 
 /* Leaves in dh only what does not pass through the weights. */
-INLINE void step_cell_back(const Sizes *n, i64 count, const float *gates, const float *earlier_h, const float *extra,
+INLINE void step_cell_back(const RnnSizes *n, i64 count, const float *gates, const float *earlier_h, const float *extra,
                            const float *earlier_c, const float *dout, float *dh, float *dc, float *dinput,
                            float *drecurrent) {
     const i64 hidden = n->hidden;
@@ -121,12 +120,12 @@ INLINE void step_cell_back(const Sizes *n, i64 count, const float *gates, const 
     PUT(dh, direct);
 }
 
-/* dh and dc go from the last state's gradient to the first's. dinput and drecurrent get the gradients of the two
-   parts of the gates, and are one array except in a GRU. Both are added over time to sums[row][part], for the biases. */
-void rnn_backward(const Sizes *n, const i64 *starts, const float *weights, float *packed, const float *gates,
+Status rnn_backward(const RnnSizes *n, const i64 *starts, const float *weights, const float *gates,
                   const float *earlier_h, const float *extra, const float *earlier_c, float *dh, float *dc,
                   const float *dout, float *dinput, float *drecurrent, float *sums) {
     const i64 hidden = n->hidden, wide = n->gates * hidden;
+    float *packed = scratch_floats(wide * round_up(hidden, PANEL));
+    if (!packed) return OUT_OF_MEMORY;
 #pragma omp parallel if (is_parallel(n))
     {
 #pragma omp for collapse(2)
@@ -166,4 +165,5 @@ void rnn_backward(const Sizes *n, const i64 *starts, const float *weights, float
                 }
         }
     }
+    return DONE;
 }

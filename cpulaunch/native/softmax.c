@@ -1,5 +1,5 @@
 /* Each row is read from memory once, and stays in the cache for the passes that follow. */
-#include "vectors.h"
+#include "softmax.h"
 
 INLINE float peak_of(const float *row, i64 width) {
     floats peak = splat(-INFINITY);
@@ -46,20 +46,17 @@ void log_softmax_backward(const float *gradient, const float *result, float *out
     }
 }
 
-/* Gives each row its share of the loss, and an ignored one the target -1. One more entry, after the shares, is their
-   sum before any division, or 0 if a target is out of range. */
-void share_out(i64 *targets, const float *weights, i64 ignored, i64 mean, float *shares, i64 rows, i64 width) {
-    double total = shares[rows] = 0;
+double cross_entropy_shares(i64 *targets, const float *weights, i64 ignored, i64 mean, float *shares, i64 rows, i64 width) {
+    double total = 0;
     for (i64 row = 0; row < rows; row++) {
         if (targets[row] == ignored) targets[row] = -1;
-        else if (targets[row] < 0 || targets[row] >= width) return;
+        else if (targets[row] < 0 || targets[row] >= width) return 0;
         total += shares[row] = targets[row] < 0 ? 0 : weights ? weights[targets[row]] : 1;
     }
     for (i64 row = 0; mean && row < rows; row++) shares[row] /= total;
-    shares[rows] = total;
+    return total;
 }
 
-/* Each row's loss times its share, and, if `slopes` is given, the gradient of that. A negative target is ignored. */
 void cross_entropy(const float *logits, const i64 *targets, const float *shares, double smoothing, float *losses,
                    float *slopes, i64 rows, i64 width) {
 #pragma omp parallel for schedule(static, 1) /* ignored rows come in runs */
@@ -68,7 +65,9 @@ void cross_entropy(const float *logits, const i64 *targets, const float *shares,
         float *slope = slopes ? slopes + row * width : 0;
         if (targets[row] < 0) {
             losses[row] = 0;
-            if (slope) memset(slope, 0, sizeof(float) * width);
+            if (!slope) continue;
+            const float fill = isnan(sum_less(x, width, peak_of(x, width))) ? NAN : 0; /* torch takes 0 times the softmax */
+            for (i64 i = 0; i < width; i += WIDTH) store_some(slope + i, width - i, splat(fill));
             continue;
         }
         const float peak = peak_of(x, width), sum = sum_exp(x, width, peak, slope);

@@ -1,8 +1,9 @@
+#include "transposes.h"
+
 #include "matrices.h"
 
 #define BLOCK 64
 
-/* to[matrices][columns][rows] from from[matrices][rows][columns]. */
 void transpose_each(const float *from, float *to, i64 matrices, i64 rows, i64 columns) {
     const i64 down = columns < BLOCK ? 4 * BLOCK : BLOCK, across = rows < BLOCK ? 4 * BLOCK : BLOCK;
 #pragma omp parallel for collapse(3)

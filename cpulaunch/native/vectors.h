@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(EMULATE_16_LANES) /* the second tests that code on other processors */
 #define WIDTH 16
 #define LANES {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 #elif defined(__AVX2__)
@@ -16,6 +16,7 @@
 #define LANES {0, 1, 2, 3}
 #endif
 
+#define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -24,6 +25,7 @@
 #define PARALLEL_FROM 32769
 
 typedef int64_t i64;
+typedef enum { DONE, OUT_OF_MEMORY } Status;
 typedef float floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef int32_t ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * WIDTH), aligned(4)));
@@ -43,7 +45,7 @@ INLINE ints first_lanes(i64 count) { return (ints)LANES < (int32_t)(count > 0 ? 
 /* These two touch no more than `count` elements, for the end of a row. */
 INLINE floats load_some(const float *from, i64 count, float padding) {
     if (__builtin_expect(count >= WIDTH, 1)) return load(from);
-#if WIDTH == 16
+#if defined(__AVX512F__)
     return __builtin_ia32_loadups512_mask(from, splat(padding), count > 0 ? (1u << count) - 1 : 0);
 #elif WIDTH == 8
     return choose(first_lanes(count), __builtin_ia32_maskloadps256((const void *)from, first_lanes(count)), splat(padding));
@@ -56,7 +58,7 @@ INLINE floats load_some(const float *from, i64 count, float padding) {
 
 INLINE void store_some(float *to, i64 count, floats x) {
     if (__builtin_expect(count >= WIDTH, 1)) return store(to, x);
-#if WIDTH == 16
+#if defined(__AVX512F__)
     __builtin_ia32_storeups512_mask(to, x, count > 0 ? (1u << count) - 1 : 0);
 #else /* AVX2's masked store is slow on AMD's processors */
     for (i64 i = 0; i < count; i++) to[i] = x[i];
@@ -65,7 +67,7 @@ INLINE void store_some(float *to, i64 count, floats x) {
 
 /* `b` if either is NaN. */
 INLINE floats larger(floats a, floats b) {
-#if WIDTH == 16
+#if defined(__AVX512F__)
     return __builtin_ia32_maxps512_mask(a, b, b, -1, 4);
 #elif WIDTH == 8
     return __builtin_ia32_maxps256(a, b);

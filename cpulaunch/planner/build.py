@@ -53,8 +53,6 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
             env["MKL_DYNAMIC"] = users_value(situation, "MKL_DYNAMIC") or "false"
         hooks, feature_notes = plan_features(settings, situation, share)
         said += feature_notes
-        if settings.fast:
-            hooks["deferred_gc"] = {}
         ours = {
             name: value for name, value in {**threads, **binding.env}.items() if value != users_value(situation, name)
         }

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 
+from cpulaunch._hook.core.torch_internals import OLDEST
+from cpulaunch._hook.fast.families import families_for
 from cpulaunch.errors import UserError
 from cpulaunch.model import Machine, Note, Share, Situation
 from cpulaunch.settings import Settings
+from cpulaunch.settings.accelerations import FAST
 
 IPEX_TORCH = "2.8"
-OLDEST_TORCH = "2.4"  # for the accelerations but these:
+OLDEST_TORCH = "{}.{}".format(*OLDEST)  # for the accelerations but these:
 ON_ANY_TORCH = {"flush_denormals", "fast_mkl"}
+_WHOLE_MODEL = ("bf16", "compile", "ipex")
 # Each worker holds its own batches and, in time, its own copy of the dataset's Python objects.
 MAX_AUTO_WORKERS = 16
 
@@ -20,8 +24,12 @@ def plan_features(settings: Settings, situation: Situation, share: Share) -> tup
     features: dict[str, object] = {}
     notes: list[Note] = []
     accelerations = _accelerations(settings, situation, notes)
-    if accelerations:
-        features["accelerate"] = {"use": accelerations, "quiet": settings.quiet}
+    if use := [name for name in accelerations if name not in (*_WHOLE_MODEL, "shm_allreduce")]:
+        features["fast"] = {"use": use + ["split"] * bool(settings.split), "quiet": settings.quiet}
+    if use := [name for name in accelerations if name in _WHOLE_MODEL]:
+        features["whole_model"] = {"use": use, "quiet": settings.quiet}
+    if "shm_allreduce" in accelerations:
+        features["collectives"] = {"quiet": settings.quiet}
     if settings.workers is not None or settings.prefetch or settings.persistent_workers:
         features["loader"] = _loader(settings, share, notes)
     return features, notes
@@ -43,7 +51,7 @@ def auto_workers(share: Share) -> int:
 
 
 def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) -> list[str]:
-    names = list(settings.accelerations)
+    names = ["fast"] * settings.fast + list(settings.accelerations)
     if settings.bf16 and not has_bf16(situation.machine):
         names.remove("bf16")
         text = "--bf16: this CPU has no bf16 instructions and would be slower, so the job stays in fp32"
@@ -67,12 +75,22 @@ def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) 
             f"intel-extension-for-pytorch=={IPEX_TORCH}.*"
         )
     if version and release(version) < release(OLDEST_TORCH) and set(names) - ON_ANY_TORCH:
-        left_out = ", ".join(name for name in names if name not in ON_ANY_TORCH).replace("_", "-")
+        left_out = _flags(settings, [name for name in names if name not in ON_ANY_TORCH])
         notes.append(Note("old-torch", f"off, as torch {version} is older than {OLDEST_TORCH}: {left_out}", True))
         names = [name for name in names if name in ON_ANY_TORCH]
     if names:
-        notes.append(Note("accelerations", "accelerations: " + ", ".join(names).replace("_", "-")))
+        notes.append(Note("accelerations", _flags(settings, names)))
+    if parts := [*families_for(names), *(name for name in names if name in ("fast_mkl", "shm_allreduce"))]:
+        notes.append(Note("fast-parts", "parts of --fast: " + ", ".join(parts).replace("_", "-")))
     return names
+
+
+def _flags(settings: Settings, names: list[str]) -> str:
+    """As a user would type them."""
+    if "fast" in names:
+        refused = [f"no-{name}" for name in FAST if getattr(settings, name) is False]
+        names = ["fast", *refused, *(name for name in names if name not in ("fast", *FAST))]
+    return " ".join(f"--{name}" for name in names).replace("_", "-")
 
 
 def release(version: str) -> list[int]:

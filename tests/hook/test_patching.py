@@ -41,12 +41,12 @@ def adding(word):
 
 def test_features_stack_in_the_stated_order_and_can_leave(library):
     original = library.double
-    undo = {name: patching.patch(name, "library:double", adding(name)) for name in ("split", "kernels", "steps")}
-    assert library.double(2) == ["steps", "split", "kernels", 4]
-    assert patching.applied()["library:double"] == ["steps", "split", "kernels"]
+    undo = {name: patching.patch(name, "library:double", adding(name)) for name in ("split", "fast", "steps")}
+    assert library.double(2) == ["steps", "split", "fast", 4]
+    assert patching.applied()["library:double"] == ["steps", "split", "fast"]
     undo["split"]()
-    assert library.double(2) == ["steps", "kernels", 4]
-    undo["steps"](), undo["kernels"]()
+    assert library.double(2) == ["steps", "fast", 4]
+    undo["steps"](), undo["fast"]()
     assert library.double is original
 
 
@@ -118,8 +118,8 @@ def counting(inner):
         return inner(*args, **kwargs)
     return counted
 for target in ("torch.nn.functional:dropout", "torch.nn.functional:gelu", "torch.nn.modules.module:Module.__call__"):
-    patching.patch("kernels", target, counting)
-patching.override_operator("kernels", "aten::erfinv", "CPU", lambda x: x + 1)
+    patching.patch("fast", target, counting)
+patching.override_operator("fast", "aten::erfinv", "CPU", lambda x: x + 1)
 steps.on_backward(lambda loss: events.append(float(loss.detach())))
 steps.on_step(lambda optimizer: events.append("step"))
 import torch, torch.utils.checkpoint

@@ -26,8 +26,8 @@ ORDER = (
     "split",
     "collectives",
     "gloo",
-    "accelerate",
-    "kernels",
+    "whole_model",
+    "fast",
     "placement",
     "threads",
 )
@@ -124,7 +124,6 @@ def _like_builtin(function: Any, original: Any) -> Any:
 
 _attributes: dict[str, _Attribute] = {}
 _operators: dict[str, tuple[str, Any]] = {}
-_functions: dict[str, list[str]] = {}
 
 
 def patch(feature: str, target: str, wrap: Wrap, *, optional: bool = False) -> Callable[[], None]:
@@ -161,33 +160,23 @@ def patch(feature: str, target: str, wrap: Wrap, *, optional: bool = False) -> C
 def override_operator(
     feature: str, operator: str, dispatch_key: str, function: Callable[..., Any], *, with_keyset: bool = False
 ) -> None:
-    """Once torch is imported, make `function` the kernel of an operator like "aten::bernoulli_.float"."""
+    """Make `function` the kernel of an operator like "aten::bernoulli_.float". torch must have been imported."""
+    import warnings
 
-    def register(torch: Any) -> None:
-        import warnings
-
-        target = f"{operator}@{dispatch_key}"
-        if target in _operators:
-            raise RuntimeError(f"{_operators[target][0]} has replaced it already")
-        namespace, _, name = operator.partition("::")
-        library = torch.library.Library(namespace, "IMPL")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns of every kernel that is replaced
-            library.impl(name, function, dispatch_key, **({"with_keyset": True} if with_keyset else {}))
-        _operators[target] = (feature, library)  # the kernel lasts as long as its library
-
-    after_import("torch", guarded(register, f"{feature}'s kernel for {operator}"))
-
-
-def replace_code(feature: str, function: Any, code: Any) -> None:
-    """Give one of the script's own functions another body. All that refers to the function goes on doing so."""
-    function.__code__ = code
-    _functions[f"{function.__module__}:{function.__qualname__}"] = [feature]
+    target = f"{operator}@{dispatch_key}"
+    if target in _operators:
+        raise RuntimeError(f"{_operators[target][0]} has replaced {target} already")
+    namespace, _, name = operator.partition("::")
+    library = sys.modules["torch"].library.Library(namespace, "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of every kernel that is replaced
+        library.impl(name, function, dispatch_key, with_keyset=with_keyset)
+    _operators[target] = (feature, library)  # the kernel lasts as long as its library
 
 
 def applied() -> dict[str, list[str]]:
     """Each target that is patched now, with its features from the outermost in."""
-    found = _functions | {target: [feature] for target, (feature, _) in _operators.items()}
+    found = {target: [feature] for target, (feature, _) in _operators.items()}
     for target, attribute in _attributes.items():
         if attribute.layers:
             found[target] = sorted((layer.feature for layer in attribute.layers), key=ORDER.index)

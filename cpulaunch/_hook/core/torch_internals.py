@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 
 from .imports import after_import
+from .notices import notices
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +23,18 @@ def resolve(name: str) -> Any:
     for part in filter(None, path.split(".")):
         found = getattr(found, part)
     return found
+
+
+OLDEST = 2, 5  # for accelerations
+
+
+def is_too_old(torch: Any) -> bool:
+    """Says so, since behind a wrapper the launcher cannot know which torch the job has."""
+    if too_old := tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST:
+        notices.tell(
+            f"accelerations need torch {OLDEST[0]}.{OLDEST[1]} or newer; {sys.executable} has {torch.__version__}"
+        )
+    return too_old
 
 
 # Patches
@@ -141,12 +154,7 @@ def version(tensor: Any) -> int | None:
 
 def mark_written(tensors: list[Any]) -> None:
     """Raise the versions, after a write that torch has not counted."""
-    increment = resolve(INCREMENT_VERSION)
-    try:
-        increment(tensors)
-    except TypeError:  # torch 2.4 takes one at a time
-        for tensor in tensors:
-            increment(tensor)
+    resolve(INCREMENT_VERSION)(tensors)
 
 
 def buffers_of(module: Any) -> Any:
@@ -193,6 +201,7 @@ def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> None:
 
 # Kernels
 
+WITHOUT_OVERRIDES = "torch:_C.DisableTorchFunction"
 DISPATCH_KEY = "torch:_C.DispatchKey"
 DISPATCH_KEY_SET = "torch:_C.DispatchKeySet"
 HAS_KERNEL = "torch:_C._dispatch_has_kernel_for_dispatch_key"
@@ -204,10 +213,58 @@ SET_FRAME_COMPILER = "torch:_C._dynamo.eval_frame.set_eval_frame"
 ATTENTION_BACKEND = "torch:_fused_sdp_choice"
 PACKED_PROJECTION = "torch.nn.functional:_in_projection_packed"
 BACKWARD_KEEPS_GRAPH = "torch:_C._autograd._get_current_graph_task_keep_graph"
+GATE_SYMBOLS = (  # in the order of `Torch` in native/gate.c
+    "_ZN3c1010Dispatcher13realSingletonEv",
+    "_ZN3c1010Dispatcher17findSchemaOrThrowEPKcS2_",
+    "_ZNK3c104impl13OperatorEntry20kernelForDispatchKeyENS_11DispatchKeyE",
+    *(f"aoti_torch_get_{what}" for what in ("dtype", "numel", "dim", "strides")),
+)
 
 
-def is_view(tensor: Any) -> bool:
-    return bool(tensor._is_view())
+def dispatch_key(name: str) -> Any:
+    return getattr(resolve(DISPATCH_KEY), name)
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return bool(resolve(HAS_KERNEL)(operator.name(), dispatch_key(key)))
+
+
+def argument_count(operator: Any) -> int:
+    return len(operator._schema.arguments)
+
+
+def call_kernel(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(key, *args, **kwargs)
+
+
+def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
+    """It can still be called when it has been replaced. New in torch 2.9."""
+    kernel, keys = resolve("torch:library").get_kernel(operator, key), resolve(DISPATCH_KEY_SET)(dispatch_key(key))
+    return lambda *args, **kwargs: kernel.call_boxed(keys, *args, **kwargs)
+
+
+def recompute_dispatch_table(operator: Any) -> None:
+    """torch does so whenever a kernel comes or goes."""
+    import warnings
+
+    libraries = resolve("torch:library")
+    library = libraries.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(operator, libraries.fallthrough_kernel, "CompositeImplicitAutograd")
+    library._destroy()
+
+
+def tracing_test() -> Callable[[Any], bool]:
+    """Whether torch.compile or torch.export traces a call on this tensor, whose sizes must then not be looked at."""
+    thread_has, in_python = resolve(THREAD_HAS_KEY), dispatch_key("PythonDispatcher")
+    return lambda tensor: thread_has(in_python) or is_placeholder(tensor)
+
+
+def tracing_keys() -> int:
+    """The bits of the dispatch keys of such calls. Old releases do not tell them, and get all."""
+    keys = [resolve(DISPATCH_KEY_SET)(dispatch_key(name)) for name in ("Python", "PythonDispatcher")]
+    return int((keys[0] | keys[1]).raw_repr()) if hasattr(keys[0], "raw_repr") else -1
 
 
 def plain_dispatch() -> tuple[Any, Any]:
@@ -233,11 +290,10 @@ def plain_dispatch() -> tuple[Any, Any]:
     )
 
 
-def autograd_kernel(operator: Any) -> Callable[..., Any]:
-    """Calls the kernel that an operator has for autograd on every device, whatever we register for the CPU."""
-    key, thread_has = resolve(DISPATCH_KEY), resolve(THREAD_HAS_KEY)
-    own = key.Autograd if resolve(HAS_KERNEL)(operator.name(), key.Autograd) else key.CompositeImplicitAutograd
-    in_python, elsewhere = key.PythonDispatcher, key.AutogradCUDA
+def kernel_of(operator: Any, key: str) -> Callable[..., Any]:
+    """Calls the kernel that an operator has for every device, whatever we register for the CPU."""
+    own, thread_has, in_python = dispatch_key(key), resolve(THREAD_HAS_KEY), dispatch_key("PythonDispatcher")
+    elsewhere = dispatch_key("CUDA" if "Explicit" in key else "AutogradCUDA")
 
     def call(*args: Any, **kwargs: Any) -> Any:
         kernel = own

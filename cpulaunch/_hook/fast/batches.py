@@ -20,7 +20,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 
 from ..core.patching import patch
 from ..core.torch_internals import FETCH_BY_INDEX, never_compiled
-from .calls import ordinary
+from .operators import ordinary
 
 FEWEST = 4  # samples
 LARGEST_IN_WORKER = 1 << 12  # elements in a sample. torch stacks straight into shared memory, which saves it a copy.
@@ -33,7 +33,7 @@ class _Unusual(Exception):
 
 
 def install() -> None:
-    patch("kernels", FETCH_BY_INDEX, _fetching)
+    patch("fast", FETCH_BY_INDEX, _fetching)
 
 
 def _fetching(one_by_one: Any) -> Any:

@@ -28,6 +28,6 @@ def _resume(name: str) -> None:
         gc.enable()
 
 
-def install(config: object) -> None:
+def install() -> None:
     for name in _LIBRARIES:
         before_import(name, partial(_pause, name), at_end=partial(_resume, name))

@@ -1,31 +1,32 @@
-"""Dropout in one parallel pass. No mask is kept: the backward pass draws it again from the call's seed."""
+"""Dropout in one parallel pass, through `native_dropout` as on a GPU. A mask depends on seed and shape alone."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
-from ..core.torch_internals import never_compiled
 from . import native, streams
-from .calls import laid_out, ordinary, ordinary_backward, replace
+from .operators import flags, laid_out, replace_composite, replace_kernel
 
-# Under this many elements, torch's serial draws cost less than a call through Python.
-SMALLEST = 4096
+_SMALLEST = 2048  # elements. For fewer, torch's serial draws cost less than the way through Python.
+
+
+def smallest() -> int:
+    """The shards of a batch differ in size, and must all take the same path."""
+    return 1 if "split" in flags else _SMALLEST
 
 
 def install() -> None:
-    replace("aten::dropout", _dropout)
-    replace("aten::dropout_", _dropout_in_place)
+    for replace in replace_composite, replace_kernel:  # the second is for inference_mode
+        replace("aten::dropout", _dropout, smallest=smallest())
+        replace("aten::dropout_", _dropout_in_place, smallest=smallest())
+    replace_kernel("aten::native_dropout", _draw, smallest=smallest())
+    replace_kernel("aten::native_dropout_backward", _backward, smallest=smallest())
 
 
 def _dropout(x: Any, p: float, train: bool) -> Any:
-    if not (train and 0 < p < 1 and ordinary(x) and x.numel() >= (1 if streams.is_own() else SMALLEST)):
-        return NotImplemented
-    if native.load("dropout"):
-        return _Dropout.apply(x, p, streams.next_seed())
-    return x * _factors_from_numpy(x, p) if "numpy" in sys.modules else NotImplemented
+    return torch.native_dropout(x, p, True)[0] if train and 0 < p < 1 and x.layout is torch.strided else NotImplemented
 
 
 def _dropout_in_place(x: Any, p: float, train: bool) -> Any:
@@ -34,32 +35,33 @@ def _dropout_in_place(x: Any, p: float, train: bool) -> Any:
     return dropped if dropped is NotImplemented else x.copy_(dropped)
 
 
-def _factors_from_numpy(x: Any, p: float) -> Any:
-    """For hosts with no compiler. The draws are serial, as torch's are, but several times faster."""
-    factors, bits = torch.empty_like(x), sys.modules["numpy"].random.SFC64(streams.next_seed())
-    draws = torch.frombuffer(bits.random_raw(x.numel() // 2 + 1), dtype=torch.int32)
-    kept = draws.as_strided(x.shape, factors.stride()) >= int(p * 2**32) - 2**31
-    return factors.copy_(kept).div_(1 - p)
+def _draw(x: Any, p: float, train: bool | None) -> Any:
+    if train is False or not 0 < p < 1:
+        return NotImplemented
+    out, mask = dropped(x.contiguous(), p, streams.next_seed())
+    return (out if x.is_contiguous() else torch.empty_like(x).copy_(out)), mask
 
 
-def _masked(x: Any, p: float, seed: int, out: Any) -> Any:
-    """The mask follows the order in memory of `out`."""
-    native.load("dropout").dropout(laid_out(x, out), out, out.numel(), p, seed)
+def dropped(x: Any, p: float, seed: int) -> tuple[Any, Any]:
+    """For a contiguous `x`: the result, and the mask."""
+    out, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+    native.dropout(x, out, mask, x.numel(), p, seed)
+    return out, mask
+
+
+def _backward(gradient: Any, mask: Any, scale: float) -> Any:
+    if mask.dtype is not torch.bool or mask.shape != gradient.shape:
+        return NotImplemented
+    out = torch.empty_like(gradient)
+    if mask.stride() != out.stride():
+        mask = torch.empty_like(out, dtype=torch.bool).copy_(mask)
+    native.dropout_backward(laid_out(gradient, out), mask, out, out.numel(), scale)
     return out
 
 
-class _Dropout(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, x: Any, p: float, seed: int) -> Any:
-        out = _masked(x, p, seed, torch.empty_like(x))
-        ctx.mask = (p, seed, out.stride())
-        return out
+def samples() -> list[Any]:
+    def whatever_the_mask(x: Any) -> Any:
+        y = torch.dropout(x, 0.3, True)
+        return torch.where(y == 0, x / 0.7, y), (y == 0).to(x.dtype).mean().round(decimals=1)
 
-    @staticmethod
-    @never_compiled
-    def backward(ctx: Any, gradient: Any) -> Any:
-        p, seed, strides = ctx.mask
-        out = torch.empty_strided(gradient.shape, strides, dtype=torch.float32, device="cpu")
-        if ordinary_backward(gradient):
-            return _masked(gradient, p, seed, out), None, None
-        return gradient * _masked(out.fill_(1), p, seed, out), None, None
+    return [(whatever_the_mask, (torch.rand(37, 1001) + 1,))]

@@ -29,7 +29,7 @@ _SHAPED_LISTS = {"adam": 5, "adamw": 5, "sgd": 3, "adagrad": 3}
 
 def install() -> None:
     for name, shaped in _SHAPED_LISTS.items():
-        patch("accelerate", f"torch.optim.{name}:{name}", partial(_fusing, shaped=shaped))
+        patch("fast", f"torch.optim.{name}:{name}", partial(_fusing, shaped=shaped))
 
 
 def _fusing(update: Callable[..., None], shaped: int) -> Callable[..., None]:

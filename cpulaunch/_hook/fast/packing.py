@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from .calls import ordinary, replace
+from .operators import ordinary, replace_composite
 
 FEWEST_STEPS = 16
 
 
 def install() -> None:
-    replace("aten::_pad_packed_sequence", _pad)
-    replace("aten::_pack_padded_sequence_backward", _gradient_of_packing)
+    replace_composite("aten::_pad_packed_sequence", _pad)
+    replace_composite("aten::_pack_padded_sequence_backward", _gradient_of_packing)
 
 
 def sizes_of(data: Any, batch_sizes: Any) -> list[int] | None:
@@ -40,3 +40,8 @@ def _pad(data: Any, batch_sizes: Any, batch_first: bool, padding: Any, steps: in
 def _gradient_of_packing(gradient: Any, shape: list[int], batch_sizes: Any, batch_first: bool) -> Any:
     result = _pad(gradient, batch_sizes, batch_first, 0, shape[batch_first])
     return result if result is NotImplemented else result[0]
+
+
+def samples() -> list[Any]:
+    rnn = torch.nn.utils.rnn
+    return [(lambda x: rnn.pad_packed_sequence(rnn.pack_padded_sequence(x, [20, 17, 3]))[0], (torch.randn(20, 3, 5),))]

@@ -5,7 +5,6 @@ All that does not depend on the step before is one large matrix product of torch
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,10 +13,9 @@ import torch
 
 from ..core.torch_internals import never_compiled
 from . import native, packing
-from .calls import gradients_of, ordinary, ordinary_backward, replace, torchs_own
+from .operators import gradients_of, ordinary, ordinary_backward, replace_composite, torchs_own
 
-_GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # in the order of rnn.c's enum
-_WIDEST_PANEL = 64
+_GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # in the order of rnn.h's enum
 # Fewer steps do not repay the copy of the weights that each call makes.
 FEWEST_STEPS = 4
 # torch gives a padded LSTM to oneDNN, which is the faster one for fewer hidden values than this.
@@ -31,21 +29,17 @@ class _Shape(NamedTuple):
     directions: int
     biased: bool
 
-    def for_c(self, direction: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The struct Sizes, and the row at which each step starts."""
+    def for_c(self, direction: int) -> tuple[Any, tuple[int, ...]]:
+        """The sizes, and the row at which each step starts."""
         cell = (list(_GATES).index(self.cell), _GATES[self.cell], self.hidden)
         steps = (self.batch_sizes[0], len(self.batch_sizes), direction, self.directions * self.hidden)
-        return (*cell, *steps), tuple(accumulate(self.batch_sizes, initial=0))
-
-    def room_for(self, weights: Any) -> Any:
-        return weights.new_empty(len(weights), math.ceil(self.hidden / _WIDEST_PANEL) * _WIDEST_PANEL)
+        return native.RnnSizes(*cell, *steps), tuple(accumulate(self.batch_sizes, initial=0))
 
 
 def install() -> None:
     for cell in _GATES:
-        replace(f"aten::{cell}.input", partial(_padded, cell))
-        replace(f"aten::{cell}.data", partial(_packed, cell))
-    packing.install()
+        replace_composite(f"aten::{cell}.input", partial(_padded, cell))
+        replace_composite(f"aten::{cell}.data", partial(_packed, cell))
 
 
 def _padded(cell: str, x: Any, *arguments: Any) -> Any:
@@ -82,7 +76,7 @@ def _layers(
     if not (len(batch_sizes) >= FEWEST_STEPS and ordinary(*states, *weights) and states and states[0].dim() == 3):
         return NotImplemented
     shape = _Shape(cell, batch_sizes, states[0].shape[2], 1 + bidirectional, biased)
-    if not (_shapes_fit(shape, x, states, weights, layers) and native.load("rnn")):
+    if not _shapes_fit(shape, x, states, weights, layers):
         return NotImplemented
     last, each = [], len(weights) // layers
     for layer in range(layers):
@@ -124,11 +118,10 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
             # The earlier h; in a GRU or an LSTM, one more value; in an LSTM, the earlier c.
             history = x.new_empty(max(1, _GATES[shape.cell] - 1), len(rows), shape.hidden)
             kept += gates, history
-            native.load("rnn").rnn(
+            native.rnn(
                 *shape.for_c(direction),
                 w_hh.contiguous(),
                 biases[1].contiguous() if biases else x.new_zeros(len(w_hh)),
-                shape.room_for(w_hh),
                 gates,
                 *_histories(history),
                 states[0][direction],
@@ -155,10 +148,9 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
             dinput = torch.empty_like(gates)
             drecurrent = torch.empty_like(gates) if shape.cell == "gru" else dinput
             sums = gates.new_zeros(shape.batch_sizes[0], 2, gates.shape[1])
-            native.load("rnn").rnn_backward(
+            native.rnn_backward(
                 *shape.for_c(direction),
                 weights[1].contiguous(),
-                shape.room_for(weights[1]),
                 gates,
                 *_histories(history),
                 dstates[0][direction],
@@ -190,3 +182,13 @@ def _reference(shape: _Shape, x: Any, *tensors: Any) -> Any:
         *(shape.biased, 1, 0.0, True, shape.directions == 2),
     )
     return out.view(*x.shape[:-1], -1), *last
+
+
+def samples() -> list[Any]:
+    def layer(cell: str, x: Any, h: Any, *weights: Any) -> Any:
+        return getattr(torch, cell)(x, [h, h] if cell == "lstm" else h, weights, True, 1, 0.0, True, True, False)
+
+    def inputs(wide: int) -> list[Any]:
+        return [torch.randn(shape) / 4 for shape in [(8, 7, 5), (2, 7, 37), *[(wide, 5), (wide, 37), wide, wide] * 2]]
+
+    return [(partial(layer, cell), inputs(37 * gates)) for cell, gates in _GATES.items() if cell != "rnn_relu"]

@@ -1,4 +1,4 @@
-"""`contiguous` of transposed matrices, which includes changes to and from channels-last.
+"""Contiguous copies of transposed matrices and of channels-last images, as `contiguous` and `reshape` make them.
 
 torch copies one element at a time, and a single matrix on one thread. This transposes blocks in registers.
 """
@@ -10,28 +10,23 @@ from typing import Any
 import torch
 
 from . import native
-from .calls import ordinary, replace
+from .operators import replace_kernel
 
 SMALLEST = 1 << 16  # elements
 FEWEST_ROWS = 16
 
 
 def install() -> None:
-    replace("aten::contiguous", _contiguous)
+    replace_kernel("aten::clone", _clone, smallest=SMALLEST, only_strided=True)
 
 
-def _contiguous(x: Any, *, memory_format: Any = torch.contiguous_format) -> Any:
-    if not ordinary(x) or x.numel() < SMALLEST:
+def _clone(x: Any, *, memory_format: Any = None) -> Any:
+    sizes = _stored_matrices(list(zip(x.shape, x.stride()))) if memory_format is torch.contiguous_format else None
+    if sizes is None or min(sizes[1:]) < FEWEST_ROWS or x.is_neg() or not x.data_ptr():  # clone sees lazy tensors too
         return NotImplemented
-    dimensions = list(zip(x.shape, x.stride()))
-    if (x.dim(), memory_format) in ((4, torch.channels_last), (5, torch.channels_last_3d)):
-        dimensions.append(dimensions.pop(1))
-    elif memory_format != torch.contiguous_format:
-        return NotImplemented
-    sizes = _stored_matrices(dimensions)
-    if sizes is None or min(sizes[1:]) < FEWEST_ROWS or native.load("transposes") is None:
-        return NotImplemented
-    return _Transposed.apply(x, memory_format, sizes)
+    out = x.new_empty(x.shape)
+    native.transpose_each(x, out, *sizes)
+    return out
 
 
 def _stored_matrices(dimensions: list[tuple[int, int]]) -> tuple[int, int, int] | None:
@@ -50,13 +45,5 @@ def _stored_matrices(dimensions: list[tuple[int, int]]) -> tuple[int, int, int] 
     return (count, rows, columns) if merged == dense[-len(merged) :] else None
 
 
-class _Transposed(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, x: Any, memory_format: Any, sizes: tuple[int, int, int]) -> Any:
-        out = torch.empty_like(x, memory_format=memory_format)
-        native.load("transposes").transpose_each(x, out, *sizes)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        return gradient, None, None
+def samples() -> list[Any]:
+    return [(lambda x: x.mT.contiguous(), (torch.randn(3, 150, 147),))]

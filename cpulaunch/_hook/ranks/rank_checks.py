@@ -159,7 +159,7 @@ class _ExchangeCheck:
         self.end = on_step(self.stepped)
 
     def stepped(self, optimizer: Any) -> None:
-        shared = sys.modules.get(f"{__package__}.collectives")
+        shared = sys.modules.get(__name__.rsplit(".", 2)[0] + ".collectives.all_reduce")
         calls, self.steps = internals.gloo_calls(), self.steps + 1
         if calls is None or (shared and shared.was_used()) or self.calls not in (None, calls):
             self.end()

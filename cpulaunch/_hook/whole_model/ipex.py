@@ -29,7 +29,7 @@ class Ipex:
         if self._obstacle:
             notices.tell(f"--ipex is off: {self._obstacle}")
         else:
-            patch("accelerate", "torch.optim.optimizer:Optimizer.__init__", self._recording)
+            patch("whole_model", "torch.optim.optimizer:Optimizer.__init__", self._recording)
 
     def _recording(self, create: Any) -> Any:
         def __init__(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:

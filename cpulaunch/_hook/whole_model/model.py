@@ -32,7 +32,7 @@ def install(use: list[str]) -> None:
             return inner(module, *args, **kwargs)
         return record_of(module, models, partial(Model, shared)).call(inner, module, *args, **kwargs)
 
-    intercept_models("accelerate", call)
+    intercept_models("whole_model", call)
 
 
 class Shared:
@@ -44,10 +44,10 @@ class Shared:
         self._took_a_backward = self._second_order = False
         if "bf16" in use:
             # NumPy has no bf16, and hooks hand the script activations from inside the model.
-            patch("accelerate", "torch:Tensor.numpy", lambda numpy: lambda x, /, **how: numpy(_widened(x), **how))
+            patch("whole_model", "torch:Tensor.numpy", lambda numpy: lambda x, /, **how: numpy(_widened(x), **how))
         if "compile" in use:
-            patch("accelerate", "torch.autograd:grad", partial(self._watching, position=4, ends_step=False))
-            patch("accelerate", "torch.autograd:backward", partial(self._watching, position=3, ends_step=True))
+            patch("whole_model", "torch.autograd:grad", partial(self._watching, position=4, ends_step=False))
+            patch("whole_model", "torch.autograd:backward", partial(self._watching, position=3, ends_step=True))
         if "ipex" in use:
             from .ipex import Ipex
 

@@ -22,7 +22,7 @@ import pytest
 import torch
 import torch._dynamo  # DDP would import it, in every rank
 import torch.distributed as dist
-from _cpulaunch_hook import collectives
+from _cpulaunch_hook.collectives import all_reduce as collectives
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel

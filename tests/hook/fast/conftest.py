@@ -1,14 +1,4 @@
-from pathlib import Path
-
 import pytest
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker takes them all, so that the C sources are built once."""
-    for item in items:
-        if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.xdist_group("kernels"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """Holds a replaced operator against torch's own, in this process."""
 
+import os
 import warnings
+from collections import Counter
 from contextlib import contextmanager
 from importlib import import_module
 from unittest import mock
@@ -9,25 +11,41 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cpulaunch._hook.core import patching
-from cpulaunch._hook.fast import build, native
+from cpulaunch._hook.core import library, patching
+from cpulaunch._hook.fast import native, operators, self_check, timing
+from cpulaunch._hook.fast.families import FAMILIES
+from cpulaunch._hook.fast.self_check import leaves, listed, noise_like
+
+_KINDS = ["baseline", "avx2", "avx512"]
+WIDTHS = _KINDS[: _KINDS.index(native.torchs_width()) + 1]
+# Widest first. scripts/check_native.py names a library of its own instead.
+LIBRARIES = [os.path.join(library.FOLDER, library.kernels_file(width)) for width in reversed(WIDTHS)]
+LIBRARIES = [os.environ["TEST_LIBRARY"]] if "TEST_LIBRARY" in os.environ else LIBRARIES
+native.load(LIBRARIES[0])
+
+
+class _Calls(Counter):
+    def __setitem__(self, name, count):
+        if not name.startswith("gate_"):
+            super().__setitem__(name, count)
 
 
 @contextmanager
-def installed(*names):
-    """Within the block, these modules of kernels/ are on. Yields a list of the C sources that they have asked for."""
-    operators = set(patching._operators)
+def installed(*families, flags=None, timed=False):
+    """Within the block, these families are on. Yields the number of calls of each C function."""
+    earlier = set(patching._operators)
     layers = {target: list(attribute.layers) for target, attribute in patching._attributes.items()}
-    load, loaded = native.load, []
+    flags = {switch for family in families for switch in FAMILIES[family]} if flags is None else flags
     try:
-        for name in names:
-            import_module(f"cpulaunch._hook.fast.{name}").install()
-        with mock.patch.object(native, "load", lambda name: loaded.append(name) or load(name)):
-            yield loaded
+        operators.flags.update(flags)
+        for family in families:
+            import_module(f"cpulaunch._hook.fast.{family}").install()
+        with mock.patch.object(native, "calls", _Calls()) as calls, mock.patch.object(timing, "enabled", timed):
+            yield calls
     finally:
-        torch.nn.modules.module._global_module_registration_hooks.clear()
-        patching._functions.clear()
-        for target in set(patching._operators) - operators:
+        operators.flags.clear()
+        operators.kernels.clear()
+        for target in set(patching._operators) - earlier:
             patching._operators.pop(target)[1]._destroy()
         for target, attribute in patching._attributes.items():
             if attribute.layers != layers.get(target, []):
@@ -45,22 +63,25 @@ def threads(count):
 
 
 @contextmanager
-def instructions(name):
-    """Within the block, the C sources are built for "AVX2" or "DEFAULT", as on another processor."""
-    with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: name):  # noqa: SIM117
-        with mock.patch.object(native, "_libraries", {}):
-            yield
+def using(path):
+    """Within the block, C comes from this one of LIBRARIES."""
+    earlier = native.paths[-1]
+    native.load(path)
+    try:
+        yield
+    finally:
+        native.load(earlier)
 
 
-def without_a_compiler():
-    return mock.patch.object(native, "_libraries", {path.stem: None for path in build.SOURCES.glob("*.c")})
-
-
-def narrower_instructions():
-    """Those that this processor has, but would not be given."""
-    kinds = ["DEFAULT", "AVX2", "AVX512"]
-    widest = torch.backends.cpu.get_cpu_capability()
-    return kinds[: kinds.index(widest)] if widest in kinds else []
+def kinds_of_data(*shape):
+    """What exposes a careless sum: a flat background, mostly zeros, and a large offset."""
+    flat, patch = torch.full(shape, 0.7), torch.rand(shape) < 0.02
+    return {
+        "normal": torch.randn(shape),
+        "flat": flat + patch * torch.rand(shape),
+        "sparse": patch * torch.randn(shape),
+        "offset": 288 + torch.randn(shape),
+    }
 
 
 def scattered(tensor):
@@ -69,38 +90,39 @@ def scattered(tensor):
     return room.permute(list(reversed(range(tensor.dim())))).copy_(tensor)
 
 
-def _listed(result):
-    return [result] if isinstance(result, torch.Tensor) else [leaf for part in result for leaf in _listed(part)]
-
-
-def _leaves(inputs, dtype):
-    return [x.detach().to(dtype).requires_grad_() if x.is_floating_point() else x for x in inputs]
-
-
-def _noise(tensors):
-    generator = torch.Generator().manual_seed(1)
-    return [torch.randn(x.shape, generator=generator).to(x.dtype) for x in tensors]
-
-
-def derivatives(function, inputs, dtype=torch.float32, second=True):
+def derivatives(function, inputs, dtype=None, second=True):
     """A function's outputs, gradients and second derivatives, each by a name."""
-    inputs = _leaves(inputs, dtype)
-    sources = [x for x in inputs if x.requires_grad]
+    inputs = leaves(inputs, dtype)
+    sources = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]
     torch.manual_seed(0)
-    outputs = _listed(function(*inputs))
-    noise = _noise(outputs)
+    found = {"output": listed(function(*inputs))}
+    outputs = [x for x in found["output"] if x.requires_grad]
+    noise = noise_like(outputs)
     options = {"retain_graph": True, "allow_unused": True, "materialize_grads": True}
-    found = {"output": outputs, "gradient": torch.autograd.grad(outputs, sources, noise, **options)}
-    found["gradient from strides"] = torch.autograd.grad(outputs, sources, [scattered(x) for x in noise], **options)
-    if second:
-        noise = [x.requires_grad_() for x in noise]
-        first = found["gradient with a graph"] = torch.autograd.grad(
-            outputs, sources, noise, create_graph=True, **options
-        )
-        total = sum((x * weight).sum() for x, weight in zip(first, _noise(first)))
-        found["second derivative"] = torch.autograd.grad(total, sources + noise, **options)
-    found["last gradient"] = torch.autograd.grad(outputs, sources, noise, **{**options, "retain_graph": False})
+    if outputs:
+        found["gradient"] = torch.autograd.grad(outputs, sources, noise, **options)
+        found["strided gradient"] = torch.autograd.grad(outputs, sources, [scattered(x) for x in noise], **options)
+        if second:
+            noise = [x.requires_grad_() for x in noise]
+            first = found["graph's gradient"] = torch.autograd.grad(
+                outputs, sources, noise, create_graph=True, **options
+            )
+            total = sum((x * weight).sum() for x, weight in zip(first, noise_like(first)))
+            found["second derivative"] = torch.autograd.grad(total, sources + noise, **options)
+        found["last gradient"] = torch.autograd.grad(outputs, sources, noise, **{**options, "retain_graph": False})
+    torch.manual_seed(0)
+    with torch.no_grad():
+        found["output under no_grad"] = listed(function(*leaves(inputs)))
     return {f"{kind} {index}": x.detach() for kind, tensors in found.items() for index, x in enumerate(tensors)}
+
+
+def kept_by_autograd(function, inputs):
+    """The places of the inputs and outputs that a script must not write to before the backward pass."""
+    inputs, saved = leaves(inputs), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: None):
+        tensors = [x for x in (*inputs, *listed(function(*inputs))) if torch.is_tensor(x)]
+    kept = {x.untyped_storage().data_ptr() for x in saved if x.layout is torch.strided and x.numel()}
+    return {place for place, x in enumerate(tensors) if x.untyped_storage().data_ptr() in kept}
 
 
 def assert_close(got, expected, tolerance=1e-5, name=""):
@@ -110,33 +132,38 @@ def assert_close(got, expected, tolerance=1e-5, name=""):
     torch.testing.assert_close(got, expected, **options, msg=lambda text: f"{name}: {text}")
 
 
-def assert_like_torch(name, function, *inputs, like=None, ours=True, second=True, tolerance=1e-5):
-    """With kernels/NAME.py on, `function` gives what `like`, or itself, gives without it in float64.
+def assert_like_torch(family, function, *inputs, like=None, ours=True, second=True, tolerance=None, flags=None):
+    """With a family on, and at each vector width, `function` is about as near to float64 as it or `like` is without.
 
-    The outputs have torch's types and strides, and the inputs stay as they were. `ours` is whether C must have run.
+    Outputs and gradients have torch's types, strides and NaNs, autograd keeps no input or output that torch's does not,
+    and the inputs stay as they were. `ours` is whether C must have run.
     """
-    before = [x.clone() for x in inputs]
-    expected = derivatives(like or function, inputs, torch.float64, second)
-    plain = _listed(function(*_leaves(inputs, torch.float32)))
-    with installed(name) as loaded, warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*autograd")
-        got = derivatives(function, inputs, torch.float32, second)
-        torch.manual_seed(0)
-        with torch.no_grad():
-            without_graph = _listed(function(*inputs))
-    assert ours is None or bool(loaded) == ours
-    assert list(got) == list(expected)
-    for key, value in expected.items():
-        assert_close(got[key], value, tolerance, key)
-    for index, output in enumerate(plain):
-        assert _layout(got[f"output {index}"]) == _layout(output)
-        assert_close(without_graph[index], expected[f"output {index}"], tolerance, "under no_grad")
-    for x, earlier in zip(inputs, before):
-        torch.testing.assert_close(x, earlier, rtol=0, atol=0, equal_nan=True)
+    families = [family] if isinstance(family, str) else family
+    module = import_module(f"cpulaunch._hook.fast.{families[0]}")
+    tolerance = getattr(module, "TOLERANCE", self_check.TOLERANCE) if tolerance is None else tolerance
+    exact = derivatives(like or function, inputs, torch.float64, second)
+    torchs, kept = derivatives(like or function, inputs, None, second), kept_by_autograd(function, inputs)
+    layouts = self_check.results(function, inputs) if like else torchs
+    for name in layouts.keys() & torchs.keys() if like else ():
+        torchs[name] = torch.empty_like(layouts[name]).copy_(torchs[name])
+    for path in LIBRARIES if ours is not False else LIBRARIES[:1]:
+        with using(path), installed(*families, flags=flags) as calls, warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*autograd")
+            got = derivatives(_leaving_inputs_alone(function), inputs, None, second)
+            assert ours is None or bool(calls) == ours, f"C was called so often: {calls}"
+            assert path != LIBRARIES[0] or kept_by_autograd(function, inputs) <= kept
+        self_check.compare(got, torchs, exact, tolerance, laid_out=("output " if not like else "output 0", "gradient"))
 
 
-def _layout(x):
-    return x.dtype, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+def _leaving_inputs_alone(function):
+    def checked(*inputs):
+        before = [x.detach().clone() for x in inputs if torch.is_tensor(x)]
+        result = function(*inputs)
+        for x, earlier in zip(filter(torch.is_tensor, inputs), before):
+            assert torch.allclose(x.detach(), earlier, rtol=0, atol=0, equal_nan=True), "an input was written to"
+        return result
+
+    return checked
 
 
 class _Subclass(torch.Tensor):
@@ -164,7 +191,7 @@ def _within(context):
 
 def _dual(function, x, *rest):
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(_listed(function(forward_ad.make_dual(x, torch.ones_like(x)), *rest))[0])
+        return forward_ad.unpack_dual(listed(function(forward_ad.make_dual(x, torch.ones_like(x)), *rest))[0])
 
 
 def _compiled(function, *inputs):
@@ -175,11 +202,11 @@ def _compiled(function, *inputs):
 UNUSUAL = {
     "autocast": _within(lambda: torch.autocast("cpu", torch.bfloat16)),
     "a dispatch mode": _within(_Passing),
-    "float64": lambda f, *xs: f(*_leaves(xs, torch.float64)),
+    "float64": lambda f, *xs: f(*leaves(xs, torch.float64)),
     "a subclass": lambda f, x, *rest: f(x.as_subclass(_Subclass), *rest),
     "a negated view": lambda f, x, *rest: f(x._neg_view(), *rest),
     "forward AD": _dual,
-    "func.grad": lambda f, *xs: torch.func.grad(lambda *xs: _listed(f(*xs))[0].square().sum())(*xs),
+    "func.grad": lambda f, *xs: torch.func.grad(lambda *xs: listed(f(*xs))[0].square().sum())(*xs),
     "vmap": lambda f, x, *rest: torch.vmap(lambda x: f(x, *rest), randomness="different")(torch.stack([x, 2 * x])),
     "torch.compile": _compiled,
     "torch.export": lambda f, *xs: _operators(torch.export.export(_Module(f), xs).run_decompositions({}).graph),
@@ -217,7 +244,7 @@ def assert_unusual_calls_are_torchs(name, function, *inputs, but=()):
             assert got == expected, title
         else:
             assert not isinstance(got, type), (title, got)
-            for x, y in zip(_listed(got), _listed(expected)):
+            for x, y in zip(listed(got), listed(expected)):
                 assert type(x) is type(y), title
                 torch.testing.assert_close(x, y, rtol=limit, atol=limit, equal_nan=True, msg=title)
     assert failures <= 3, "torch itself refuses most of these calls, so they show nothing"
@@ -225,13 +252,13 @@ def assert_unusual_calls_are_torchs(name, function, *inputs, but=()):
 
 def assert_batched_gradients_agree(name, function, *inputs):
     """`is_grads_batched` and vectorized Jacobians hand a backward pass tensors that have no memory of their own."""
-    inputs = _leaves(inputs, torch.float32)
-    with installed(name) as loaded:
-        output = _listed(function(*inputs))[0]
+    inputs = leaves(inputs, torch.float32)
+    with installed(name) as calls:
+        output = listed(function(*inputs))[0]
         noise = torch.randn(2, *output.shape)
         (batched,) = torch.autograd.grad(output, inputs[0], noise, retain_graph=True, is_grads_batched=True)
         assert_close(batched[1], torch.autograd.grad(output, inputs[0], noise[1])[0])
-    assert loaded
+    assert calls
 
 
 def assert_raises_as_torch(name, call):

@@ -12,7 +12,7 @@ from cpulaunch.probe.topology import online_cpus, read_machine
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="MKL is for x86-64")
 # The hook alone, since the planner leaves it out on Intel's processors.
-HOOK = hook_variables({"accelerate": {"use": ["fast_mkl"], "quiet": False}}, {})
+HOOK = hook_variables({"fast": {"use": ["fast_mkl"], "quiet": False}}, {})
 
 MULTIPLIES = """
 import torch

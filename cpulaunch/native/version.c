@@ -1,0 +1,3 @@
+#include "vectors.h"
+
+EXPORT const i64 sources_digest = SOURCES_DIGEST;
