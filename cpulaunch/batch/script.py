@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, shown
-from cpulaunch.launch.target import choose_python, command_for
+from cpulaunch.launch.target import choose_python, command_for, own_command
 from cpulaunch.model import Target
 from cpulaunch.process.commands import CommandFailed, which
 from cpulaunch.schedulers.base import ARRAY_TASK, Scheduler
@@ -114,39 +113,38 @@ def compose(
     scheduler: type[Scheduler],
     request: Request,
     settings: Mapping[str, Any],
-    target: Target,
+    target: Target | None,
     *,
     setup: Sequence[str] = (),
     log: str | None = None,
     no_python: bool = False,
     image: str | None = None,
-    sweep: Sequence[str] | None = None,
+    command: Sequence[str] = ("run",),
 ) -> bytes:
-    """`sweep` holds that command's own options, where the job is a sweep."""
+    """`command` is cpulaunch's, with its own options."""
     if log is not None and (os.path.isdir(log) or not os.path.isdir(os.path.dirname(log) or ".") or not log):
         raise UserError(f"--log: {shown(log, 200)} is not a file in an existing folder; check the path")
-    if request.array and sweep is None:
+    if request.array and command[0] == "run":
         say(f"every task runs the same command, with its own ${ARRAY_TASK}; `batch --array N sweep` shares out runs")
-    if request.nodes > 1 and sweep is None and not settings.get("ddp") and not settings.get("instances"):
+    if request.nodes > 1 and command[0] == "run" and not settings.get("ddp") and not settings.get("instances"):
         say(f"without --ddp the script runs on one of the {request.nodes} nodes")
     settings = dict(settings)
     if request.cpus_per_node is None and scheduler.exclusive_is_one_slot:
         settings.setdefault("whole_node", True)
-    words = ["--", *target.words] if target.name.startswith("-") else list(target.words)
+    words = ["--"] * target.name.startswith("-") + list(target.words) if target else []
     if image is not None:
+        if target is None:
+            raise UserError("--apptainer needs a script to run in the image; name one")
         words, no_python = [*_container_command(image), *command_for(target, settings.pop("python", "python3"))], False
     python = choose_python(settings.get("python"), os.environ)
     folder = os.path.dirname(python)
     if setup and not settings.get("python"):  # by name, so that a `conda activate` among the lines wins
         names = (name for name in ("python", "python3") if os.path.exists(os.path.join(folder, name)))
         python = next(names, python)
-    # By its full path, since most schedulers do not pass PATH on.
-    by_name = os.path.basename(sys.argv[0]) == "cpulaunch"
-    program = [os.path.abspath(sys.argv[0])] if by_name else [sys.executable, "-m", "cpulaunch"]
     return render(
         scheduler,
         request,
-        launcher=[*program, "run"] if sweep is None else [*program, "sweep", *sweep],
+        launcher=[*own_command(), *command],
         flags=[*to_flags({**settings, "python": python}), *(["--no-python"] if no_python else [])],
         target=words,
         directory=_directory(),

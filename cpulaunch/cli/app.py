@@ -11,7 +11,7 @@ from typing import Any, Optional, get_type_hints
 
 import typer
 
-from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS, help
+from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS, HELP_FLAGS, help
 from cpulaunch.cli.invocation import Invocation, parse
 from cpulaunch.errors import BAD_INPUT, UserError
 from cpulaunch.settings import OPTIONS
@@ -65,7 +65,7 @@ def _command(function: Callable[..., Any]) -> Any:
 def _own_flags(function: Callable[..., Any]) -> dict[str, int]:
     options = [param for param in _command(function).params if param.param_type_name == "option"]
     return {
-        "--help": 0,
+        **dict.fromkeys(HELP_FLAGS, 0),
         **{flag: int(not own.is_flag) for own in options for flag in (*own.opts, *own.secondary_opts)},
     }
 
@@ -83,14 +83,15 @@ def run_command(words: list[str]) -> int:
     name, arguments, invocation = words[0], words[1:], Invocation()
     if name in COMPLETION_FLAGS or "_CPULAUNCH_COMPLETE" in os.environ:
         return _main(_completing_app(), words, "cpulaunch", invocation)
-    if name == "--help":
-        print(help.overview({name: inspect.getdoc(_function(name)) or "" for name in COMMANDS}))
+    if name in HELP_FLAGS:
+        docs = {command: inspect.getdoc(_function(command)) or "" for command in COMMANDS}
+        print(help.overview(docs, everything=name == "--help-all"))
         return 0
     function = _function(name)
     if name not in _WITHOUT_LAUNCH_FLAGS:
         invocation, arguments = parse(arguments, _own_flags(function), os.environ if name == "plan" else {})
-    if "--help" in arguments or "-h" in arguments:
-        print(help.of_command(name, _command(function), name not in _WITHOUT_LAUNCH_FLAGS))
+    if {*HELP_FLAGS, "-h"} & {*arguments}:
+        print(help.of_command(name, _command(function), name not in _WITHOUT_LAUNCH_FLAGS, "--help-all" in arguments))
         return 0
     return _main(_command(function), arguments, f"cpulaunch {name}", invocation)
 

@@ -1,4 +1,4 @@
-"""The text of --help: examples and the main options first, then all others by topic."""
+"""The text of --help, with examples and the main options, and of --help-all, which adds all others by topic."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ Options go before it. Each is also a variable: --threads is CPULAUNCH_THREADS.
 Examples:
   cpulaunch train.py --epochs 3     instead of `python train.py --epochs 3`
   cpulaunch --fast train.py         also speed up the training step
-  cpulaunch --split train.py        divide each batch among the sockets
   cpulaunch --ddp train.py          one DDP rank per socket, instead of torchrun
   cpulaunch --watch train.py        see why a job is slow
   cpulaunch tune train.py           find the fastest settings, and keep them
@@ -32,7 +31,7 @@ Examples:
   cpulaunch batch --walltime 24h --requeue 6 --submit train.py
                                     a week of training in jobs of a day"""
 _MAIN_FLAGS = (
-    *("--fast", "--split", "--ddp", "--threads", "--sockets"),
+    *("--fast", "--ddp", "--threads", "--sockets"),
     *("--workers", "--watch", "--requeue", "--dry-run", "--quiet"),
 )
 _TOPICS = {
@@ -42,8 +41,13 @@ _TOPICS = {
     "Accelerations": "Other accelerations, and DataLoaders",
 }
 _FAST_TOPIC = "Parts of --fast (each works alone; --no-NAME leaves one out)"
-_ARGUMENTS = {"topo": "", "watch": " PID", **dict.fromkeys(("plan", "env", "doctor"), " [SCRIPT [ARGS]...]")}
-_TEXT_COLUMN, _MAX_WIDTH = 28, 110
+_ARGUMENTS = {
+    "topo": "",
+    "kernel": "",
+    "watch": " PID",
+    **dict.fromkeys(("plan", "env", "doctor"), " [SCRIPT [ARGS]...]"),
+}
+_COMMAND_COLUMN, _TEXT_COLUMN, _MAX_WIDTH = 11, 28, 110
 
 
 class Row(NamedTuple):
@@ -65,25 +69,28 @@ _OVERVIEW_ROWS = (
 )
 
 
-def overview(commands: Mapping[str, str]) -> str:
+def overview(commands: Mapping[str, str], everything: bool) -> str:
     """`commands` holds each one's docstring."""
     rows = {row.flag: row for row in (*_launch_rows(), *_OVERVIEW_ROWS)}
     main = [rows.pop(flag)._replace(topic="Main options") for flag in _MAIN_FLAGS]
     listed = [Row("Commands", name, name, re.split(r"(?<=\.)\s", doc)[0]) for name, doc in commands.items()]
-    return "\n\n".join([_INTRODUCTION, *_sections([*main, *listed, *rows.values()])])
+    rest = _sections(rows.values()) if everything else ["`cpulaunch --help-all` lists every option."]
+    return "\n\n".join([_INTRODUCTION, *_sections([*main, *listed]), *rest])
 
 
-def of_command(name: str, command: Any, takes_launch_flags: bool) -> str:
+def of_command(name: str, command: Any, takes_launch_flags: bool, everything: bool) -> str:
     """`command` is typer's."""
     parameters = [parameter for parameter in command.params if not getattr(parameter, "hidden", False)]
     rows = [_own_row(parameter) for parameter in parameters if parameter.param_type_name == "option"]
-    if takes_launch_flags:
+    more = [f"It takes launch options too; `cpulaunch {name} --help-all` lists them."] * takes_launch_flags
+    if more and everything:
+        more = []
         own = {flag for parameter in parameters for flag in parameter.opts}
         launch = (row for row in _launch_rows() if row.flag not in own)
         rows += [row._replace(topic=f"Launch options: {row.topic[0].lower()}{row.topic[1:]}") for row in launch]
     usage = f"Usage: cpulaunch {name} [OPTIONS]{_ARGUMENTS.get(name, ' SCRIPT [ARGS]...')}"
     first, *rest = inspect.cleandoc(command.help).split("\n\n")
-    return "\n\n".join([usage, textwrap.fill(first, _width()), *rest, *_sections(rows)])
+    return "\n\n".join([usage, textwrap.fill(first, _width()), *rest, *_sections(rows), *more])
 
 
 def _launch_rows() -> list[Row]:
@@ -118,8 +125,9 @@ def _sections(rows: Iterable[Row]) -> list[str]:
     topics: dict[str, list[str]] = {}
     for row in rows:
         lines = topics.setdefault(row.topic, [f"{row.topic}:"])
-        lead, indent = f"  {row.label}  ".ljust(_TEXT_COLUMN), " " * _TEXT_COLUMN
-        if len(lead) > _TEXT_COLUMN:
+        column = _COMMAND_COLUMN if row.topic == "Commands" else _TEXT_COLUMN
+        lead, indent = f"  {row.label}  ".ljust(column), " " * column
+        if len(lead) > column:
             lines.append(lead.rstrip())
             lead = indent
         lines += textwrap.wrap(

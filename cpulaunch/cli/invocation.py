@@ -106,7 +106,7 @@ def parse(
 
 def _value(flag: str, rest: deque[str]) -> str:
     if not rest:
-        raise UserError(f"{flag} needs a value; see `cpulaunch --help`")
+        raise UserError(f"{flag} needs a value; see `cpulaunch --help-all`")
     return rest.popleft()
 
 
@@ -144,7 +144,9 @@ def _foreign_value(flag: str, value: str | None, rest: deque[str], own: Mapping[
     if count is None:
         close = nearest(flag, [*_BY_FLAG, *own])
         fix = (
-            f"did you mean {close}?" if close else "see `cpulaunch --help`; the script's own options go after its name"
+            f"did you mean {close}?"
+            if close
+            else "see `cpulaunch --help-all`; the script's own options go after its name"
         )
         raise UserError(f"no such option: {shown(flag)}; {fix}")
     if value is not None or count == 0:

@@ -8,11 +8,12 @@ import sys
 from typing import NoReturn
 
 from cpulaunch import __version__
-from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS
+from cpulaunch.cli import COMMANDS, COMPLETION_FLAGS, HELP_FLAGS
 from cpulaunch.console import fill_closed_streams, say
 from cpulaunch.errors import UserError, explained
 
 _PLAN = {"--dry-run": 0, "--json": 0, "--shell": 0, "--sysroot": 1}
+_OWN = {**dict.fromkeys((*HELP_FLAGS, "--version"), 0), **_PLAN}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -50,13 +51,13 @@ def _dispatch(arguments: list[str]) -> int:
     from cpulaunch.cli.invocation import parse
     from cpulaunch.cli.run import run
 
-    invocation, own = parse(arguments[1:] if command else arguments, {"--help": 0, "--version": 0, **_PLAN}, os.environ)
+    invocation, own = parse(arguments[1:] if command else arguments, _OWN, os.environ)
     gc.enable()
     if "--version" in own:
         print(f"cpulaunch {__version__}")
         return 0
-    if "--help" in own:
-        return _typer(["--help"])
+    if asked := [flag for flag in own if flag in HELP_FLAGS]:
+        return _typer(asked[-1:])
     if "--dry-run" in own:
         arguments = arguments[1:] if command else arguments
         arguments.remove(next(argument for argument in arguments if argument.replace("_", "-") == "--dry-run"))

@@ -11,6 +11,17 @@ from cpulaunch.model import Target
 from cpulaunch.process.commands import which
 
 _SHELL_ENDINGS = (".sh", ".bash", ".pbs", ".slurm", ".sbatch")
+# IPython, which is also what a kernel runs, but in this process: output is live, and signals and ranks work as ever.
+_RUN_NOTEBOOK = """\
+import os, sys
+fix = f"run `{sys.executable} -m pip install ipython nbformat`"
+try: import IPython, nbformat
+except ImportError: sys.exit(f"cpulaunch: a notebook needs Jupyter's tools; {fix}")
+path = os.path.abspath(sys.argv[1])
+try: nbformat.read(path, 4)
+except Exception: sys.exit(f"cpulaunch: {sys.argv[1]!r} is no valid notebook; save it again from Jupyter")
+os.chdir(os.path.dirname(path))
+IPython.start_ipython(["--HistoryManager.enabled=False", "--colors=nocolor", "--", path, *sys.argv[2:]])"""
 
 
 def resolve_target(words: Sequence[str], environ: Mapping[str, str], no_python: bool = False) -> Target:
@@ -53,7 +64,7 @@ def _kind_of_file(path: str, no_python: bool) -> str:
     executable = os.access(path, os.X_OK)
     if not os.access(path, os.R_OK) and not executable:
         raise UserError(f"{shown(path, 200)} is not readable; chmod +r it", CANNOT_EXECUTE)
-    if path.lower().endswith((".py", ".pyc", ".pyz", ".pyw")) and not no_python:
+    if path.lower().endswith((".py", ".pyc", ".pyz", ".pyw", ".ipynb")) and not no_python:
         return "script"
     if not os.access(path, os.R_OK):
         return "executable"
@@ -72,6 +83,8 @@ def _kind_of_file(path: str, no_python: bool) -> str:
 def command_for(target: Target | None, python: str) -> tuple[str, ...]:
     if target is None:
         return (python,)
+    if target.kind == "script" and target.name.endswith(".ipynb"):
+        return (python, "-c", _RUN_NOTEBOOK, *target.words)
     if target.kind in ("script", "module"):
         return (python, *(["--"] if target.name[:1] == "-" and target.name != "-" else []), *target.words)
     path = os.path.join(".", target.name) if os.path.isfile(target.name) else target.name
@@ -79,6 +92,12 @@ def command_for(target: Target | None, python: str) -> tuple[str, ...]:
         # Through its interpreter, as the kernel would, so that it needs no x bit.
         return (*(_shebang(path) or ["bash"]), path, *target.args)
     return (path, *target.args)
+
+
+def own_command() -> list[str]:
+    """By its full path, for those who start it without our PATH."""
+    by_name = os.path.basename(sys.argv[0]) == "cpulaunch"
+    return [os.path.abspath(sys.argv[0])] if by_name else [sys.executable, "-m", "cpulaunch"]
 
 
 def _is_tool_environment() -> bool:

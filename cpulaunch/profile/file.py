@@ -65,7 +65,7 @@ class _Source:
 
     def unknown(self, key: str, known: tuple[str, ...], start: int = 1) -> UserError:
         close = nearest(field_name(key), known)
-        fix = f"did you mean {close!r}?" if close else "use the name of a flag of cpulaunch --help"
+        fix = f"did you mean {close!r}?" if close else "use the name of a flag of cpulaunch --help-all"
         return self.error(key, f"unknown key {shown(key)}; {fix}", start)
 
 

@@ -63,6 +63,7 @@ class Scheduler(abc.ABC):
     warnings: ClassVar[tuple[str, ...]] = ("SIGUSR1",)  # what it sends ahead of the walltime
     kill_notices: ClassVar[tuple[str, ...]] = ()  # what it sends in place of TERM
     needs_our_exit: ClassVar[bool] = False  # it requeues on an exit status
+    reserves_whole_nodes: ClassVar[bool] = True  # for a request without a count of CPUs
     exclusive_is_one_slot: ClassVar[bool] = False  # a job that holds whole nodes is told of one CPU on each
     array_variable: ClassVar[str | None] = None  # a task's index, where it has job arrays
     node_variables: ClassVar[tuple[str, ...]] = ()  # they describe one node, and do not travel to another

@@ -37,6 +37,7 @@ class GridEngine(Scheduler):
     job_id_pattern = r"^(\d+)\S*\s*$"
     kill_notices = ("SIGUSR2",)
     needs_our_exit = True
+    reserves_whole_nodes = False
     array_variable = "SGE_TASK_ID"
 
     @classmethod

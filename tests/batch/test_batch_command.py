@@ -285,3 +285,30 @@ def test_a_late_task_of_an_array_repeats_nothing_not_even_a_failure(launch, tmp_
 def test_a_sweep_that_cannot_run_is_refused_before_it_is_queued(launch, name, placeholder, cause):
     run = launch("batch", "--scheduler", name, "--array=2", "sweep", "--param=x=1", "job.py", placeholder, script="")
     assert (run.status, run.out) == (2, "") and cause in run.err
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        ("--fast tune --budget 20m job.py --lr 1", "tune --budget 20m --fast PYTHON job.py --lr 1"),
+        ("cpulaunch compare --vary threads=1,2 job.py", "compare --vary threads=1,2 PYTHON job.py"),
+    ],
+)
+def test_measurements_go_to_a_compute_node(launch, words, line):
+    run = launch("batch", "--scheduler=slurm", "--time=1h", *words.split(), script="").succeeds()
+    command = " ".join(run.out.rpartition("-m cpulaunch")[2].replace("\\\n", "").split())
+    assert command == line.replace("PYTHON", f"--python={sys.executable}")
+    assert "reserves 1 whole node; --cpus-per-task" in run.err
+
+
+def test_doctors_job_needs_no_script_and_runs(launch):
+    words = ["--scheduler=slurm", "--cpus-per-task", "2", "-o", "job.sh", "doctor", "--json"]
+    assert launch("batch", *words).succeeds().err == ""
+    job = launch("job.sh", command=["bash"])
+    assert json.loads(job.out)["checks"] and "#SBATCH --cpus-per-task=2" in (job.folder / "job.sh").read_text()
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("--nodes=2", "one job on one node"), ("--time=5m", "does not fit")])
+def test_a_tuning_that_cannot_work_is_not_queued(launch, flag, cause):
+    run = launch("batch", "--scheduler=slurm", flag, "tune", "job.py", script="")
+    assert (run.status, run.out, run.err.count("\n")) == (2, "", 1) and cause in run.err

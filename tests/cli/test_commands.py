@@ -56,8 +56,9 @@ def test_our_exports_do_not_count_as_the_users(launch):
 
 def test_version_help_and_completion(launch):
     assert launch("--version").out == f"cpulaunch {__version__}\n"
-    overview = launch("--help", env={"COLUMNS": "100"}).succeeds().out
-    assert all(word in overview for word in (*COMMANDS, "--allocator", "--ddp"))
+    overview = launch("--help", env={"COLUMNS": "80"}).succeeds().out
+    assert all(word in overview for word in (*COMMANDS, "--help-all", "--ddp"))
+    assert overview.count("\n") <= 60
     assert "--nproc-per-node" not in overview
     completing = {
         "_CPULAUNCH_COMPLETE": "complete_bash",
@@ -68,9 +69,9 @@ def test_version_help_and_completion(launch):
 
 
 def test_help_leads_with_examples_and_lists_every_flag_once(launch):
-    text = launch("--help", env={"COLUMNS": "80"}).succeeds().out
+    text = launch("--help-all", env={"COLUMNS": "80"}).succeeds().out
     assert text.index("Examples:") < text.index("Main options:") < text.index("Commands:") < text.index("--numactl")
-    assert text.partition("Main options:")[2].partition("\n\n")[0].count("\n  -") == 10
+    assert text.partition("Main options:")[2].partition("\n\n")[0].count("\n  -") == 9
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
     assert all(listed.count(option.flag) == 1 for option in OPTIONS.values())
     assert re.search(r"^  --fast {3,}[A-Z]", text, re.MULTILINE)  # a switch shows no value
@@ -82,7 +83,8 @@ def test_help_leads_with_examples_and_lists_every_flag_once(launch):
 
 
 def test_a_commands_help_has_its_arguments_and_its_own_flags_first(launch):
-    text = launch("batch", "--help").succeeds().out
+    assert launch("batch", "--help", env={"COLUMNS": "80"}).succeeds().out.count("\n") <= 60
+    text = launch("batch", "--help-all").succeeds().out
     assert text.startswith("Usage: cpulaunch batch [OPTIONS] SCRIPT [ARGS]...")
     assert text.index("\n  --submit  ") < text.index("\n  --threads N  ")
     assert text.count("\n  --walltime") == 1
