@@ -81,6 +81,15 @@ class LoaderState:
         self.batch_size: object = getattr(iterator._index_sampler, "batch_size", None)
 
 
+def skip_batch(iterator: Any) -> bool:
+    """Drops the next indices of a DataLoader's iterator without loading them. False if there are none."""
+    return next(iterator._sampler_iter, iterator) is not iterator
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
 def is_placeholder(tensor: object) -> bool:
     """Whether this is one of the tensors without values on which torch.compile and torch.export trace."""
     return type(tensor).__module__.startswith("torch._subclasses")
@@ -192,11 +201,12 @@ def restore_step_hooks(optimizer: Any, previous: Any) -> None:
     optimizer.step = step.__get__(optimizer)
 
 
-def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> None:
-    """The loader's next loop starts new ones. With `if_unfinished`, only if the last loop was left early."""
+def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> bool:
+    """With `if_unfinished`, only if the last loop was left early. Returns whether none are left."""
     iterator = loader._iterator
     if not if_unfinished or getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0):
         loader._iterator = None
+    return loader._iterator is None
 
 
 # Kernels

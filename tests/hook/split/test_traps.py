@@ -130,7 +130,7 @@ def test_write_to_what_is_a_view_only_in_a_shard(split):
     split.refuses(training(lambda: Net(written_copy), (3, 6)), "whether reshape copies")
 
 
-@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("hidden", [False, True] if hasattr(torch.jit, "script") else [])
 def test_torchscript(split, hidden):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
