@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
@@ -19,6 +20,7 @@ import torch
 from ..core.notices import first_line, notices
 from ..core.steps import warming_up
 from . import cache
+from .operators import torchs_own
 
 Candidates = Mapping[str, Callable[[], object]]
 
@@ -51,6 +53,18 @@ def choose(family: str, key: tuple[Any, ...], candidates: Candidates | Callable[
             _by_shape.clear()
         name = _by_shape[shape] = _verdict(family, key, runs) if timed and len(runs) > 1 else next(iter(runs))
     return name
+
+
+def if_faster(operator: str, key: tuple[Any, ...], ours: Callable[..., Any], *args: Any) -> Any:
+    """`ours(*args)`, or NotImplemented where torch's own kernel wins. Neither may write to `args`."""
+    return ours(*args) if wins(operator, key, ours, *args) else NotImplemented
+
+
+def wins(operator: str, key: tuple[Any, ...], ours: Callable[..., Any], *args: Any) -> bool:
+    def candidates() -> Candidates:
+        return {"ours": partial(ours, *args), "torch": partial(torchs_own(operator), *args)}
+
+    return choose(operator, key, candidates) == "ours"
 
 
 def is_seeded() -> bool:
