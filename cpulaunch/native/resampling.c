@@ -126,10 +126,9 @@ static Status release(Plan *p, int done) {
 }
 
 /* It may read past the row, but not past `end`. */
-INLINE floats shuffled(const float *row, const float *end, const Shuffle *s) {
-    const float *from = row + s->base;
-    if (__builtin_expect(end - from >= 2 * WIDTH, 1)) return __builtin_shuffle(load(from), load(from + WIDTH), s->lanes);
-    return __builtin_shuffle(load_some(from, end - from, 0), load_some(from + WIDTH, end - from - WIDTH, 0), s->lanes);
+INLINE floats shuffled(const float *from, const float *end, ints lanes) {
+    if (__builtin_expect(end - from >= 2 * WIDTH, 1)) return __builtin_shuffle(load(from), load(from + WIDTH), lanes);
+    return __builtin_shuffle(load_some(from, end - from, 0), load_some(from + WIDTH, end - from - WIDTH, 0), lanes);
 }
 
 /* A thread's rows of results follow each other. So a store may spill into the next row, up to `last`. */
@@ -189,7 +188,7 @@ Status resample(const float *from, float *to, const Grid *grid, i64 planes, i64 
         const float divisor = p.depth.divisors[c.z] * p.height.divisors[c.y];
         for (i64 x = 0; x < p.width.results; x += WIDTH) {
             floats sum = splat(backward ? 0.f : -0.f); /* a copy keeps a zero's sign */
-            do sum = choose(s->lanes < 0, sum, shuffled(row, end, s) * s->weights + sum);
+            do sum = choose(s->lanes < 0, sum, shuffled(row + s->base, end, s->lanes) * s->weights + sum);
             while (!s++->is_last);
             if (averages) sum /= load(p.width.divisors + x) * divisor;
             store_some(to + c.row * p.width.results + x, (c.last - c.row) * p.width.results - x, sum);
@@ -207,31 +206,50 @@ INLINE void store_places(i64 *to, i64 count, ints places) {
         for (i64 i = 0; i < count; i++) to[i] = places[i];
 }
 
-Status max_pool(const float *in, float *out, i64 *places, const Grid *grid, i64 planes) {
-    Plan p = plan_of(grid, 0);
+typedef struct { floats value; ints place; } Peak;
+
+INLINE ints beats(floats later, floats earlier) { return (later > earlier) | (later != later); }
+
+INLINE void challenge(Peak *peak, floats value, ints place, ints valid) {
+    const ints wins = (beats(value, peak->value) | (peak->place < 0)) & valid;
+    *peak = (Peak){choose(wins, value, peak->value), (wins & place) | (~wins & peak->place)};
+}
+
+/* A thread's share. `in_pairs` is the usual case, windows of 2 side by side, whose shuffles are constants. */
+INLINE void max_rows(const float *in, float *out, i64 *places, Plan p, i64 planes, int in_pairs) {
     const i64 width = p.width.sources, plane = p.depth.sources * p.height.sources * width;
-    if (!p.shuffles) return release(&p, 0);
-#pragma omp parallel firstprivate(p) if (is_parallel(grid, planes))
+    const ints evens = 2 * (ints)LANES, all = (ints){0} - 1;
     for (Cursor c = first_row(&p, planes); c.row < c.last; next_row(&p, &c)) {
         const Shuffle *first = p.shuffles, *s = first;
         for (i64 x = 0; x < p.width.results; x += WIDTH, first = s) {
-            floats peak = splat(-INFINITY);
-            ints place = (ints){0} - 1;
+            Peak peak = {{0}, all};
             EACH_TAP(z, p.depth, c.z) EACH_TAP(y, p.height, c.y) {
-                const int32_t start = (z->source * p.height.sources + y->source) * width;
+                const int32_t start = (z->source * p.height.sources + y->source) * width + (in_pairs ? 2 * x : 0);
+                const float *row = in + c.plane * plane + start, *end = in + planes * plane;
+                if (in_pairs) {
+                    const floats even = shuffled(row, end, evens), odd = shuffled(row, end, evens + 1);
+                    challenge(&peak, choose(beats(odd, even), odd, even), evens + start - beats(odd, even), all);
+                    continue;
+                }
                 s = first;
-                do {
-                    const floats value = shuffled(in + c.plane * plane + start, in + planes * plane, s);
-                    const ints wins = ((value > peak) | (value != value) | (place < 0)) & (s->lanes >= 0);
-                    peak = choose(wins, value, peak);
-                    place = (ints)choose(wins, (floats)(s->lanes + (start + s->base)), (floats)place);
-                } while (!s++->is_last);
+                do challenge(&peak, shuffled(row + s->base, end, s->lanes), s->lanes + (start + s->base), s->lanes >= 0);
+                while (!s++->is_last);
             }
             const i64 at = c.row * p.width.results + x, count = c.last * p.width.results - at;
-            store_some(out + at, count, peak);
-            store_places(places + at, count, place);
+            store_some(out + at, count, peak.value);
+            store_places(places + at, count, peak.place);
         }
     }
+}
+
+Status max_pool(const float *in, float *out, i64 *places, const Grid *grid, i64 planes) {
+    const Axis *a = &grid->width;
+    Plan p = plan_of(grid, 0);
+    if (!p.shuffles) return release(&p, 0);
+#pragma omp parallel if (is_parallel(grid, planes))
+    if (a->kind == WINDOW && a->size == 2 && a->stride == 2 && a->dilation == 1 && !a->padding && 2 * a->outputs <= a->inputs)
+        max_rows(in, out, places, p, planes, 1);
+    else max_rows(in, out, places, p, planes, 0);
     return release(&p, 1);
 }
 
