@@ -58,7 +58,7 @@ def grid_of(shape: tuple[int, ...], axes_of: Callable[..., list[Axis] | None], *
 
 
 def resampled(operator: str, grid: Grid | None, backward: bool, x: Any, *rest: Any) -> Any:
-    """The result of an operator that is called with `x`, which is the input or the output's gradient, and the `rest`."""
+    """An operator's result for `x`, which is the input or the output's gradient, and its other arguments."""
     if grid is None or x.shape != (grid.outputs if backward else grid.inputs) or not is_planar(x):
         return NotImplemented
 
