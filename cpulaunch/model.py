@@ -71,6 +71,7 @@ class Runtime(NamedTuple):
     openmp: str = "gnu"  # the runtime that torch brings: gnu, intel or llvm
     libraries: Mapping[str, str] = {}  # jemalloc, tcmalloc, mimalloc, intel, llvm, gnu: a path that loads
     broken: Mapping[str, str] = {}  # the same names: a path that exists and does not load
+    tensor_allocator: bool = True  # whether the installation has built it
     numactl: str | None = None
     glibc: tuple[int, ...] | None = None
     huge_pages: str = "never"  # the mode of transparent huge pages

@@ -32,7 +32,7 @@ _LOSSES = {
     "walltime": "a safe stop at the walltime",
     "telemetry": "step counts",
     "rank_checks": "rank checks",
-    "memory": "memory tuning",
+    "memory": "kept memory",
     "placement": "worker placement",
 }
 

@@ -1,18 +1,20 @@
 """Chooses and tunes the allocator.
 
 A training step frees and allocates the same tensors again. Left alone, an allocator hands them back to
-the kernel, and the next step pays a page fault for every 4 KiB. Each preset keeps freed memory mapped, on
-huge pages where it can; the hook's memory guard gives it back when memory gets tight. glibc and
-tcmalloc keep nothing until that guard tells them to, so they are safe where the hook does not arrive.
+the kernel, and the next step pays a page fault for every 4 KiB. Each choice keeps freed memory mapped; the
+hook's memory guard gives it back when memory gets tight. glibc and tcmalloc keep nothing until that guard
+tells them to, so they are safe where the hook does not arrive.
 
-`auto` never means tcmalloc, though it fragments less: it writes to every page of a `calloc` and copies on
-`realloc`, so a large `numpy.zeros` that plain python never pays for could end the job.
+`auto` is our tensor allocator, and never a malloc: one that keeps everything clears reused blocks for `calloc`,
+so a large `numpy.zeros` that plain python never pays for could end the job.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from cpulaunch._hook.core.library import HOW_TO_BUILD
+from cpulaunch._hook.defaults.tensor_allocator import users_choice
 from cpulaunch.libraries import missing_library
 from cpulaunch.model import Note, Situation
 from cpulaunch.planner.features import release
@@ -48,23 +50,19 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
     wanted, theirs, runtime = settings.allocator, preloaded_allocator(situation), situation.runtime
     if wanted == "system" or situation.machine.system != "linux":
         return Allocator("system", {}, None, "unchanged")
-    if wanted == "auto" and theirs:
-        return Allocator("system", {}, None, f"unchanged: {theirs} is in your LD_PRELOAD")
-    if wanted == "auto" and situation.grant.address_space_limited:
-        text = "under `ulimit -v` the allocator is not tuned; with room to spare, add --allocator glibc"
-        notes.append(Note("address-space", text, True))
-        return Allocator("system", {}, None, "unchanged: the address space is limited")
+    if wanted != "jemalloc" and theirs != "jemalloc" and users_value(situation, "MALLOC_CONF"):
+        notes.append(Note("inert", "MALLOC_CONF has no effect without jemalloc; add --allocator jemalloc", True))
+    if wanted == "auto":
+        if obstacle := _obstacle(situation, notes):
+            return Allocator("system", {}, None, f"unchanged: {obstacle}")
+        return Allocator("tensor", {}, None, "keeps freed tensors for the next step, and leaves malloc alone")
     if _torch_has_mimalloc(situation):
-        if wanted == "auto":
-            return Allocator("system", {}, None, "unchanged: this torch has mimalloc built in")
         text = f"--allocator {wanted} does not reach tensors: on aarch64, this torch has mimalloc built in"
         notes.append(Note("inert", text, True))
     if theirs and theirs != wanted:
         notes.append(Note("conflict", f"--allocator {wanted} wins over the {theirs} in your LD_PRELOAD", True))
-    if wanted != "jemalloc" and users_value(situation, "MALLOC_CONF"):
-        notes.append(Note("inert", "MALLOC_CONF has no effect without jemalloc; add --allocator jemalloc", True))
     huge = settings.huge_pages and runtime.huge_pages != "never"
-    if wanted in ("auto", "glibc"):
+    if wanted == "glibc":
         if runtime.glibc is None:
             notes.append(Note("no-glibc", "the C library is not glibc, so its allocator stays as it is"))
             return Allocator("system", {}, None, "unchanged: not glibc")
@@ -82,6 +80,25 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         env = {name: value for name, value in preset.items() if name not in situation.environ}
         knobs = ("decommit",) if "TCMALLOC_AGGRESSIVE_DECOMMIT" in env else ()
     return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked", knobs)
+
+
+def _obstacle(situation: Situation, notes: list[Note]) -> str | None:
+    """Why the tensor allocator stays out."""
+    if theirs := preloaded_allocator(situation):
+        return f"{theirs} is in your LD_PRELOAD"
+    if variable := users_choice(situation.environ):
+        return f"you have set {variable}"
+    if _torch_has_mimalloc(situation):
+        return "this torch has mimalloc built in"
+    if situation.grant.address_space_limited:
+        text = "under `ulimit -v` no freed memory is kept; with room to spare, add --allocator glibc"
+        notes.append(Note("address-space", text, True))
+        return "the address space is limited"
+    if not situation.runtime.tensor_allocator:
+        text = f"the tensor allocator is not built, so no freed memory is kept; {HOW_TO_BUILD}"
+        notes.append(Note("not-built", text, True))
+        return "the tensor allocator is not built"
+    return None
 
 
 def _torch_has_mimalloc(situation: Situation) -> bool:

@@ -78,7 +78,12 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 hooks["gloo"] = {"single_thread": share.threads == 1}
             if allocator.name != "system":
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
-                hooks["memory"] = {"allocator": allocator.name, "knobs": allocator.knobs, "limits": limits}
+                hooks["memory"] = {
+                    "allocator": allocator.name,
+                    "knobs": allocator.knobs,
+                    "huge_pages": settings.huge_pages and situation.runtime.huge_pages != "never",
+                    "limits": limits,
+                }
         if shards:
             reasons.setdefault("shards", shards_reason)
             hooks["split"] = {

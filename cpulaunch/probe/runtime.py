@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from cpulaunch._hook.defaults.tensor_allocator import LIBRARY
 from cpulaunch.files import write_atomically
 from cpulaunch.libraries import LIBRARIES, openmp_vendor
 from cpulaunch.model import Runtime
@@ -127,6 +128,7 @@ def read_runtime(root: Root, python: str, environ: Mapping[str, str], wanted: Co
     return runtime._replace(
         libraries=libraries,
         broken=broken,
+        tensor_allocator=os.path.exists(LIBRARY),
         numactl=which("numactl", environ),
         glibc=_glibc_version(),
         huge_pages=mode[1] if mode else "never",

@@ -83,7 +83,7 @@ class Placement:
     allocator: str = option(
         "auto",
         choice("auto", "jemalloc", "tcmalloc", "mimalloc", "glibc", "system"),
-        "auto, jemalloc, tcmalloc, mimalloc, glibc (built in, tuned) or system (unchanged).",
+        "auto (keeps freed tensors), jemalloc, tcmalloc, mimalloc, glibc (tuned) or system (unchanged).",
         "NAME",
     )
     huge_pages: bool = option(True, switch, "Let the allocator ask for transparent huge pages.")

@@ -45,6 +45,14 @@ def guarded(function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
     return call
 
 
+def address_space_is_limited() -> bool:
+    """By `ulimit -v` or `-d`. Kept memory counts there even once it is given back, and so do a thread's reserves."""
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(limit != resource.RLIM_INFINITY for limit in limits)
+
+
 def repeat(task: Callable[[], float | None]) -> None:
     """Runs `task` in a thread that the script cannot see. It returns the seconds until its next turn, or None."""
     safe = guarded(task)

@@ -10,130 +10,40 @@ from __future__ import annotations
 import os
 import time
 
-from ..core.imports import before_first_import
-from ..core.safety import guarded, repeat
+from ..core.imports import after_import, before_first_import
+from ..core.notices import notices
+from ..core.safety import guarded, is_main, repeat
 from ..core.steps import on_first_model
+from .mallocs import Malloc, stock_small_chunks
+from .tensor_allocator import TensorAllocator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _TIGHT, _RELAXED = 0.6, 0.5  # shares of a cgroup's limit
-_TIGHT_WITHOUT_TIMER = 0.25  # nothing can trim jemalloc while one long call holds the GIL
 _MACHINE_RESERVE = 0.25
 _RELAX_AFTER_SECONDS = 30.0
-_LARGEST_KEPT = 1 / 8  # of the limit
 _GROWTH = 0.01  # of the limit, between two trims
 _FILL_BYTES_PER_SECOND = 10e9  # decides how soon to check again
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0
 # What the kernel cannot simply drop, in cgroup v2 and v1.
 _HELD = ("anon", "shmem", "total_rss", "total_shmem")
-
-_MALLOPT = {"trim_threshold": -1, "top_pad": -2, "mmap_threshold": -3, "mmap_max": -4}
-_MAPPINGS, _INT_MAX = 65536, 2**31 - 1
-# glibc's defaults, with thresholds like those that it reaches by itself in a job with large blocks.
-_RETURNING = {"mmap_max": _MAPPINGS, "mmap_threshold": 4 << 20, "trim_threshold": 8 << 20, "top_pad": 128 << 10}
-_TRIMMERS = {"glibc": "malloc_trim", "tcmalloc": "MallocExtension_ReleaseFreeMemory", "mimalloc": "mi_collect"}
-_SMALL_SIZES, _STOCK = range(24, 105, 16), 8000  # about as many of each size as a large step allocates; 7 MB in all
 _CLOCK_MONOTONIC, _SIGEV_THREAD = 1, 2
 
-
-class Allocator:
-    """The controls of the allocator that this process has loaded."""
-
-    def __init__(self, name: str, knobs: list[str]) -> None:
-        """`knobs` are the settings that the user has left to us."""
-        import ctypes
-
-        self.name, self._knobs = name, knobs
-        self._library = ctypes.CDLL(None)
-        self._trimmer = getattr(self._library, _TRIMMERS.get(name, "mallctl"), None)
-        self._argument = ctypes.c_size_t(name == "mimalloc")  # its `force`; glibc's `pad`; jemalloc's length
-        self.timer: Any = None
-        self._keeps_large = False
-
-    def trim(self) -> None:
-        """Hands all freed pages back to the kernel."""
-        if self._trimmer is not None:
-            every_arena = (b"arena.4096.purge", None, None, None) if self.name == "jemalloc" else ()
-            self._trimmer(*every_arena, self._argument)
-
-    def keep(self, largest: int) -> None:
-        """Larger blocks get a mapping of their own, which grows without a copy and goes back when freed."""
-        values = {"mmap_max": 0, "trim_threshold": _INT_MAX, "top_pad": 16 << 20}
-        version = (
-            (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2].split(".") if self.name == "glibc" else []
-        )
-        if [int(part) for part in version[:2]] >= [2, 35]:  # older ones refuse thresholds over 32 MiB
-            values.update(mmap_max=_MAPPINGS, mmap_threshold=min(largest, _INT_MAX))
-        self._set(values)
-        if self.name == "tcmalloc":
-            self._stop_tcmalloc_releasing()
-
-    def _stop_tcmalloc_releasing(self) -> None:
-        import ctypes
-
-        if "decommit" in self._knobs and hasattr(self._library, "MallocExtension_SetNumericProperty"):
-            self._library.MallocExtension_SetNumericProperty(b"tcmalloc.aggressive_memory_decommit", ctypes.c_size_t(0))
-        # The C interface lacks this call. A build that hides the C++ one goes on releasing, slowly.
-        instance = getattr(self._library, "_ZN15MallocExtension8instanceEv", None)
-        set_rate = getattr(self._library, "_ZN22TCMallocImplementation20SetMemoryReleaseRateEd", None)
-        if instance and set_rate and "TCMALLOC_RELEASE_RATE" not in os.environ:
-            instance.restype = ctypes.c_void_p
-            set_rate(ctypes.c_void_p(instance()), ctypes.c_double(0))
-
-    def keep_thread_heaps(self) -> None:
-        """glibc unmaps each empty 64 MiB heap of a thread, unless the pad is as large."""
-        self._set({"top_pad": 64 << 20})
-
-    def stop_keeping(self) -> None:
-        self._set(_RETURNING)
-        self.keep_large_blocks(False)
-
-    def keep_large_blocks(self, keep: bool) -> None:
-        """jemalloc purges a freed block of 8 MB or more at once, unless a stage of its decay is endless."""
-        import ctypes
-
-        if "muzzy_decay_ms" in self._knobs and self._trimmer is not None and keep != self._keeps_large:
-            self._keeps_large = keep
-            value, size = ctypes.byref(ctypes.c_ssize_t(-keep)), ctypes.c_size_t(ctypes.sizeof(ctypes.c_ssize_t))
-            self._trimmer(b"arena.0.muzzy_decay_ms", None, None, value, size)  # the main thread's arena
-
-    def _set(self, values: dict[str, int]) -> None:
-        for knob in values.keys() & self._knobs:
-            self._library.mallopt(_MALLOPT[knob], values[knob])
-
-    def trim_unless_called_within(self, seconds: float) -> None:
-        """Sets a timer of the C library, whose thread calls the trimmer without needing Python."""
-        import ctypes
-        import struct
-
-        if self.name == "jemalloc" or self._trimmer is None or not hasattr(self._library, "timer_create"):
-            return
-        if self.timer is None:
-            timer, function = ctypes.c_void_p(), ctypes.cast(self._trimmer, ctypes.c_void_p).value
-            sigevent = struct.pack("NiiP64x", self._argument.value, 0, _SIGEV_THREAD, function)
-            if self._library.timer_create(_CLOCK_MONOTONIC, sigevent, ctypes.byref(timer)):
-                return
-            self.timer = timer
-        self._library.timer_settime(self.timer, 0, struct.pack("4l", 0, 0, *divmod(int(seconds * 1e9), 10**9)), None)
+_allocator: Malloc | TensorAllocator | None = None
 
 
-def _stock_small_chunks() -> None:
-    """Stops glibc's heap from growing by a third beyond the tensors in it.
+def trim() -> None:
+    """Gives back what is kept, for other threads to use. tcmalloc has one heap for all of them anyway."""
+    if _allocator and _allocator.name != "tcmalloc":
+        _allocator.trim()
 
-    Aligning a tensor leaves a small free chunk on either side. Once a small object has taken one, the freed tensor's
-    place is too short for the next of its size. glibc hands out small chunks oldest first, so a stock of them goes
-    before those.
-    """
-    import ctypes
 
-    library = ctypes.CDLL(None)
-    malloc, free = library.malloc, library.free
-    malloc.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    # The second of each pair stays, so that the free ones cannot merge.
-    for chunk, _ in [(malloc(size), malloc(size)) for size in _SMALL_SIZES for _ in range(_STOCK)]:
-        free(chunk)
+def stay_local() -> None:
+    """The calling thread is bound to one NUMA node, and should keep and reuse pages of its own."""
+    if _allocator:
+        _allocator.stay_local()
 
 
 def _numbers(path: str) -> dict[str, int]:
@@ -147,25 +57,53 @@ def _resident() -> int:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+class _Timer:
+    """A timer of the C library, whose thread calls `function(1)` without needing Python."""
+
+    def __init__(self, function: Any) -> None:
+        import ctypes
+        import struct
+
+        process = ctypes.CDLL(None)
+        self._library = process if hasattr(process, "timer_create") else ctypes.CDLL("librt.so.1")  # before glibc 2.34
+        self._timer, self._times = ctypes.c_void_p(), struct.Struct("4l")
+        sigevent = struct.pack("NiiP64x", 1, 0, _SIGEV_THREAD, ctypes.cast(function, ctypes.c_void_p).value)
+        if self._library.timer_create(_CLOCK_MONOTONIC, sigevent, ctypes.byref(self._timer)):
+            raise OSError("timer_create was refused")
+
+    def set(self, seconds: float) -> None:
+        self._library.timer_settime(self._timer, 0, self._times.pack(0, 0, *divmod(int(seconds * 1e9), 10**9)), None)
+
+
 class _Guard:
-    def __init__(self, allocator: Allocator, limits: list[tuple[int, str]]) -> None:
+    def __init__(self, allocator: Malloc | TensorAllocator, limits: list[tuple[int, str]]) -> None:
         self.allocator = allocator
         self.limits = [(limit, path) for limit, path in limits if not path or os.access(path, os.R_OK)]
         self.tight_at: float | None = None
         self.resident_after_trim = 0
+        self.timer: _Timer | None = None
+
+    def start(self) -> None:
+        """Also in a forked child, which has none of its parent's threads and timers."""
+        self.timer = None
+        try:
+            repeat(self.check_or_give_up)
+        except RuntimeError:
+            self.allocator.stop_keeping()
+            raise
 
     def keep(self) -> None:
-        smallest = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for size, _ in self.limits)])
-        self.allocator.keep(int(smallest * _LARGEST_KEPT))
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.allocator.keep(min([machine, *(size for size, _ in self.limits)]))
 
-    def room(self, share: float = _TIGHT) -> tuple[float, float]:
+    def room(self) -> tuple[float, float]:
         """The bytes left until memory is tight, and the size of the limit that is nearest."""
         machine = _numbers("/proc/meminfo")
         total = 1024 * machine["MemTotal"]
         rooms = [(1024 * machine.get("MemAvailable", machine["MemFree"]) - _MACHINE_RESERVE * total, total)]
         for limit, path in self.limits:
             used = _numbers(path) if path else {"anon": _resident()}
-            rooms.append((share * limit - sum(used.get(name, 0) for name in _HELD), limit))
+            rooms.append((_TIGHT * limit - sum(used.get(name, 0) for name in _HELD), limit))
         return min(rooms)
 
     def check(self) -> float:
@@ -186,12 +124,13 @@ class _Guard:
             if room > (_TIGHT - _RELAXED) * limit and now - self.tight_at > _RELAX_AFTER_SECONDS:
                 self.keep()
                 self.tight_at = None
-        if self.allocator.name == "jemalloc":
-            self.allocator.keep_large_blocks(self.room(_TIGHT_WITHOUT_TIMER)[0] > 0)
+        self.allocator.allow(room, limit)
         left = room + _MACHINE_RESERVE * limit
         seconds = min(max(left / _FILL_BYTES_PER_SECOND, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         # One long call that holds the GIL, like a large unpickling, would keep this thread from its turn.
-        self.allocator.trim_unless_called_within(4 * seconds)
+        if self.allocator.timed_trim:
+            self.timer = self.timer or _Timer(self.allocator.timed_trim)
+            self.timer.set(3 * seconds)
         return seconds
 
     def check_or_give_up(self) -> float:
@@ -201,22 +140,40 @@ class _Guard:
             self.allocator.stop_keeping()  # unguarded, kept memory could end the job
             raise
 
-    def in_child(self) -> None:
-        self.allocator.timer = None  # a fork has none of its parent's timers
-        repeat(self.check_or_give_up)
+
+def _guard(allocator: Malloc | TensorAllocator, limits: list[tuple[int, str]]) -> None:
+    global _allocator
+    _allocator, guard = allocator, _Guard(allocator, limits)
+    guard.keep()
+    allocator.allow(*guard.room())
+    os.register_at_fork(before=guarded(allocator.trim), after_in_child=guarded(guard.start))
+    guard.start()
+
+
+def _install_for_tensors(config: dict[str, Any]) -> None:
+    allocator = TensorAllocator()
+
+    def start(torch: Any) -> None:
+        if not (obstacle := allocator.obstacle(torch)):
+            _guard(allocator, config["limits"])
+        elif is_main():
+            notices.tell(f"the tensor allocator is off: {obstacle}")
+
+    before_first_import(["torch"], lambda: allocator.load(config["huge_pages"]))
+    after_import("torch", start)
 
 
 def install(config: dict[str, Any]) -> None:
-    name, knobs, limits = config["allocator"], config["knobs"], config["limits"]
+    name = config["allocator"]
+    if name == "tensor":
+        _install_for_tensors(config)
+        return
 
     def start() -> None:
-        guard = _Guard(Allocator(name, knobs), limits)
-        guard.keep()
-        os.register_at_fork(before=guarded(guard.allocator.trim), after_in_child=guarded(guard.in_child))
-        repeat(guard.check_or_give_up)
+        _guard(Malloc(name, config["knobs"]), config["limits"])
 
     if name == "glibc":
-        on_first_model(_stock_small_chunks)
+        on_first_model(stock_small_chunks)
     if name in ("glibc", "tcmalloc"):  # they keep nothing until told to, so a Python without tensors is left alone
         before_first_import(["numpy", "torch"], start)
     else:
