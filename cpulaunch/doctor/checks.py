@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch import cpulist
+from cpulaunch._hook.core.library import HOW_TO_BUILD
 from cpulaunch.formatting import counted, percent, size
 from cpulaunch.launch.hooks import has_pth_file, losses
 from cpulaunch.launch.job import Job
@@ -117,6 +118,8 @@ def allocators(runtime: Runtime, planned: str) -> list[Check]:
     installed = [name for name in _ALLOCATORS if name in runtime.libraries]
     own = f"glibc {'.'.join(map(str, runtime.glibc))}" if runtime.glibc else "the C library's own"
     checks = [Check("allocators", OK, f"{', '.join([own, *installed])}; the plan uses {planned}")]
+    if not runtime.tensor_allocator:
+        checks.append(Check("tensor allocator", WARN, "not built, so a launch keeps no freed memory", HOW_TO_BUILD))
     for name in _ALLOCATORS:
         if name in runtime.broken:
             checks.append(Check(name, WARN, f"{runtime.broken[name]} does not load", install_hint(name)))
@@ -148,14 +151,10 @@ def processor(situation: Situation) -> Check:
 
 
 def huge_pages(situation: Situation) -> Check:
-    mode, glibc = situation.runtime.huge_pages, situation.runtime.glibc
+    mode = situation.runtime.huge_pages
     if mode == "never":
         fix = "ask an administrator for `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled`"
         return Check("huge pages", WARN, "transparent huge pages are off, so large tensors cost more page faults", fix)
-    if mode == "madvise" and glibc and glibc < (2, 35):
-        return Check(
-            "huge pages", INFO, "on request only, and glibc before 2.35 cannot ask", "--allocator jemalloc can"
-        )
     return Check("huge pages", OK, f"transparent huge pages: {mode}")
 
 

@@ -76,7 +76,6 @@ static bool use_huge_pages;
 static _Atomic int64_t allowance;  // bytes by which the arenas may still grow; at 0 nothing is served or kept
 static _Thread_local struct { int arena, back_off; } thread;
 
-static void *(*open_library)(const char *, int), *(*find_symbol)(void *, const char *);
 static void *(*_Atomic torchs_alloc)(size_t);
 static void (*_Atomic torchs_free)(void *);
 // Until the first allowance: how often torch has come here to allocate, and to free.
@@ -333,9 +332,8 @@ static void after_fork(void) {
     for (Arena *arena = arenas; arena < arenas + ARENAS; arena++) unlock(arena);
 }
 
-// Call once, before torch loads. Linking to dlopen and dlsym would tie this file to the glibc that built it.
-VISIBLE void cpulaunch_prepare(void *dlopen_function, void *dlsym_function, int huge_pages) {
-    open_library = dlopen_function, find_symbol = dlsym_function;
+// Call once, before torch loads.
+VISIBLE void cpulaunch_prepare(int huge_pages) {
     page_bits = __builtin_ctzl(getpagesize());
     use_huge_pages = huge_pages && page_bits == 12;
     // The kernel puts nothing halfway up to the libraries, whether its mappings grow down or up.
@@ -352,9 +350,9 @@ VISIBLE void cpulaunch_prepare(void *dlopen_function, void *dlsym_function, int 
 static void *aligned(size_t bytes) { return bytes ? aligned_alloc(ALIGNMENT, roundup(bytes, ALIGNMENT)) : NULL; }
 
 static void find_torchs_own(void) {
-    void *c10 = open_library("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
-    torchs_free = c10 ? find_symbol(c10, FREE_CPU) : (void *)free;
-    torchs_alloc = c10 ? find_symbol(c10, ALLOC_CPU) : (void *)aligned;
+    void *c10 = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+    torchs_free = c10 ? dlsym(c10, FREE_CPU) : (void *)free;
+    torchs_alloc = c10 ? dlsym(c10, ALLOC_CPU) : (void *)aligned;
 }
 
 static Block *try_to_take(size_t bytes) {

@@ -137,7 +137,7 @@ def _shards(experiment: Experiment) -> Iterator[Candidate]:
 def _runtime() -> Iterator[Candidate]:
     for setting, values, promise in (
         ("omp", ("gnu", "intel", "llvm"), 0.05),
-        ("allocator", ("glibc", "tcmalloc", "jemalloc", "mimalloc"), 0.045),
+        ("allocator", ("tcmalloc", "jemalloc", "glibc", "mimalloc"), 0.045),
         ("spin", (200, 0, 1), 0.03),
         ("affinity", ("none", "compact", "scatter"), 0.025),
         ("huge_pages", (False,), 0.012),

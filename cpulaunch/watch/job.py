@@ -146,7 +146,7 @@ def running_job(pid: int) -> WatchedJob:
     program, *args = tree.command(pid)
     command = shlex.join([os.path.basename(program), *args])
     quota, stat_path = _quota(pid)
-    allocator, ddp = _allocator(procfs.environ(pid)), _has_ddp_code(args, f"/proc/{pid}/cwd")
+    allocator, ddp = _allocator(pid), _has_ddp_code(args, f"/proc/{pid}/cwd")
     return WatchedJob(command[:_MAX_COMMAND], machine, {}, allocator, quota, stat_path, has_ddp_code=ddp)
 
 
@@ -161,7 +161,10 @@ def _quota(pid: int | str) -> tuple[float | None, str | None]:
     return (found[0], f"{found[1]}/cpu.stat") if found else (None, None)
 
 
-def _allocator(environ: dict[str, str]) -> str:
+def _allocator(pid: int) -> str:
+    environ = procfs.environ(pid)
+    if "/native/allocator.so" in procfs.read(f"/proc/{pid}/maps"):
+        return "tensor"
     if preloaded := re.search(r"lib(\w+malloc)", environ.get("LD_PRELOAD", "")):
         return preloaded[1]
     return "glibc" if "glibc.malloc.mxfast=0" in environ.get("GLIBC_TUNABLES", "") else "system"

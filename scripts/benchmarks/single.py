@@ -7,7 +7,7 @@ from benchmarks.peers import installed_libraries, run_cpu
 def run(options: Options) -> None:
     launcher = (*CPULAUNCH, "--profile", "none")
     variants = {"python": Variant(PYTHON), "--fast": Variant((*launcher, "--fast"))}
-    for name in ("glibc", *sorted({"jemalloc", "mimalloc"} & set(installed_libraries()))):
+    for name in ("glibc", *sorted({"jemalloc", "mimalloc", "tcmalloc"} & set(installed_libraries()))):
         variants[name] = Variant((*launcher, "--allocator", name))
     baselines = {"run_cpu": run_cpu(options.folder), "cpulaunch": Variant(launcher)}
     results = interleave("single", {**baselines, **chosen(variants, options)}, options)

@@ -65,7 +65,7 @@ def test_the_hook_and_the_plan_arrive_and_host_libraries_do_not(launch, tmp_path
     seen = run.value("seen")
     assert {"loader", "memory", "threads"} <= set(seen.pop("features"))
     assert seen == {"path": path, "threads": "3", "preload": ""}
-    assert "glibc allocator" in run.err and "--allocator jemalloc is off" in run.err
+    assert "tensor allocator" in run.err and "--allocator jemalloc is off" in run.err
     assert all(said.startswith("cpulaunch:") for said in run.err.splitlines())
 
 

@@ -209,17 +209,33 @@ def test_the_users_allocator_stays_unless_a_flag_replaces_it():
 def test_a_torch_with_its_own_allocator_is_not_said_to_be_tuned(isa, torch, tuned):
     where = situation(machine()._replace(isa=frozenset({isa})), runtime=INSTALLED._replace(torch_version=torch))
     made = plan(where)
-    assert made.allocator == ("glibc" if tuned else "system")
-    assert ("GLIBC_TUNABLES" in made.ranks[0].env) == ("memory" in made.ranks[0].hooks) == tuned
+    assert made.allocator == ("tensor" if tuned else "system")
+    assert ("memory" in made.ranks[0].hooks) == tuned
     assert ("does not reach tensors" in notes(plan(where, allocator="jemalloc"))) != tuned
+
+
+def test_the_default_leaves_malloc_alone_and_yields_to_the_users_settings():
+    assert not [name for name in plan(situation()).ranks[0].env if "ALLOC" in name or "GLIBC" in name]
+    assert plan(situation(environ={"MALLOC_ARENA_MAX": "2"})).allocator == "tensor"
+    for environ in {"MALLOC_TRIM_THRESHOLD_": "0"}, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}:
+        made = plan(situation(environ=environ))
+        assert made.allocator == "system" and next(iter(environ)) in made.reasons["allocator"]
+
+
+def test_without_its_library_the_default_changes_nothing_and_says_so():
+    made = plan(situation(runtime=Runtime(tensor_allocator=False)))
+    assert (made.allocator, "memory" in made.ranks[0].hooks) == ("system", False)
+    assert "the tensor allocator is not built" in notes(made)
 
 
 def test_glibc_is_tuned_as_its_version_allows():
     def env(glibc, **environ):
-        return plan(situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))).ranks[0].env
+        where = situation(environ=environ, runtime=Runtime(glibc=glibc, huge_pages="madvise"))
+        return plan(where, allocator="glibc").ranks[0].env
 
     def knobs(glibc, **environ):
-        return plan(situation(environ=environ, runtime=Runtime(glibc=glibc))).ranks[0].hooks["memory"]["knobs"]
+        where = situation(environ=environ, runtime=Runtime(glibc=glibc))
+        return plan(where, allocator="glibc").ranks[0].hooks["memory"]["knobs"]
 
     assert "hugetlb=1" in env((2, 35))["GLIBC_TUNABLES"]
     assert "hugetlb" not in env((2, 28))["GLIBC_TUNABLES"]

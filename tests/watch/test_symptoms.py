@@ -114,7 +114,7 @@ def test_page_faults(watched):
         "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0); os.execvp(sys.argv[1], sys.argv[1:])"
     )
     report = watched("page-faults", "--allocator", "system", prefix=(sys.executable, "-c", no_huge_pages))
-    assert only(report, "page-faults")[1] == "--allocator glibc"
+    assert only(report, "page-faults")[1] == "--allocator auto"
 
 
 def test_the_script_lowers_the_thread_count(watched):

@@ -51,8 +51,7 @@ class TensorAllocator:
             except OSError as error:
                 self._obstacle = str(error)
                 return
-            process = ctypes.CDLL(None)
-            library.cpulaunch_prepare(process.dlopen, process.dlsym, huge_pages)
+            library.cpulaunch_prepare(huge_pages)
             self.trim = self.timed_trim = library.cpulaunch_trim
             self.stay_local, self._allow = library.cpulaunch_stay_local, library.cpulaunch_allow
             self._allow.argtypes, self._allow.restype = [ctypes.c_int64], ctypes.c_int64

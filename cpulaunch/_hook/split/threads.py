@@ -17,6 +17,7 @@ import torch
 
 from ..core import torch_internals
 from ..core.safety import repeat
+from ..defaults.memory import stay_local
 from ..telemetry import count_model_call
 from .nested import Refusal
 
@@ -188,6 +189,7 @@ class Threads:
         return [group.results.pop(index) for index in range(count)], group.seconds
 
     def _serve(self, index: int, jobs: queue.SimpleQueue[Any]) -> None:
+        stay_local()
         this.index, order = index, jobs.get()
         while order:
             _work(*order)

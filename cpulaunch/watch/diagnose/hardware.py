@@ -220,8 +220,10 @@ def page_faults(seen: RankEvidence) -> Finding | None:
         f"{percent(in_kernel)} of the CPU time is spent in the kernel, with {rate:,.0f} page faults per CPU second",
         f"{size(faulted)} were faulted in, by a process that holds {size(seen.view.rss_bytes)}",
     )
-    advice = "The allocator hands freed tensors back to the kernel after each step. Use one that keeps them."
-    better = "tcmalloc" if seen.job.allocator == "glibc" else "glibc"
+    advice = "Freed memory goes back to the kernel after each step. Use an allocator that keeps it."
+    better = {"tensor": "glibc", "glibc": "tcmalloc"}.get(seen.job.allocator, "auto")
+    if better != "auto":
+        advice += f" {better} keeps NumPy's too, but needs more memory for large arrays of zeros."
     if better == "tcmalloc":
-        advice += f" tcmalloc needs more memory for large arrays of zeros. To install it: {install_hint(better)}."
+        advice += f" To install it: {install_hint(better)}."
     return Finding("page-faults", "Much time goes to page faults", evidence, advice, f"--allocator {better}")
