@@ -383,3 +383,30 @@ def use_count(tensor: Any) -> int:
 
 def after_backend_select(keys: Any) -> Any:
     return keys & resolve(KEYS_AFTER)(resolve(DISPATCH_KEY).BackendSelect)
+
+
+# Small steps
+
+HAS_FUNCTION_MODE = "torch:_C._is_torch_function_mode_enabled"
+
+
+def address_of(tensor: Any) -> int:
+    """Of its TensorImpl."""
+    return int(tensor._cdata)
+
+
+def negated_view(tensor: Any) -> Any:
+    return tensor._neg_view()
+
+
+def is_profiling() -> bool:
+    autograd = sys.modules["torch.autograd"]
+    return bool(autograd.profiler._is_profiler_enabled or autograd._profiler_enabled())
+
+
+def has_torchs_step_parts(optimizer: Any, kind: Any) -> bool:
+    """Whether what the step of the class `kind` calls is still torch's. By module, since torch.compile wraps one."""
+    update = getattr(sys.modules[kind.__module__], kind.__name__.lower())
+    return bool(
+        getattr(optimizer._init_group, "__module__", "") == getattr(update, "__module__", "") == kind.__module__
+    )

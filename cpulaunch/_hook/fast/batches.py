@@ -16,11 +16,11 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from ..core.patching import patch
 from ..core.torch_internals import FETCH_BY_INDEX, never_compiled
-from .operators import ordinary
+from .operators import ordinary, ran
 
 FEWEST = 4  # samples
 LARGEST_IN_WORKER = 1 << 12  # elements in a sample. torch stacks straight into shared memory, which saves it a copy.
@@ -42,7 +42,9 @@ def _fetching(one_by_one: Any) -> Any:
     def fetch(fetcher: Any, indices: Any) -> Any:
         if fetcher.auto_collation and fetcher.collate_fn is default_collate and type(indices) is list:
             try:
-                return at_once(fetcher.dataset, indices)
+                batch = at_once(fetcher.dataset, indices)
+                ran["batches"] += 1
+                return batch
             except (_Unusual, AttributeError, LookupError, OverflowError, TypeError, ValueError):
                 pass
         return one_by_one(fetcher, indices)
@@ -189,3 +191,10 @@ class _Reader:
         if not isinstance(node, ast.Attribute) or name in self._names or type(self._globals[name]) is not ModuleType:
             raise _Unusual
         return vars(self._globals[name])[node.attr]
+
+
+def samples() -> list[tuple[Any, tuple[Any, ...]]]:
+    def load(*columns: Any) -> Any:
+        return list(DataLoader(TensorDataset(*(column.detach() for column in columns)), 8, shuffle=True))
+
+    return [(load, (torch.randn(20, 3), torch.arange(20)))]
