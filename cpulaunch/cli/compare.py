@@ -57,6 +57,7 @@ def compare(
     lower_is_better: shared.LowerIsBetter = False,
     separate: shared.Separate = False,
     writable: shared.Writable = None,
+    allow_unprotected: shared.AllowUnprotected = False,
 ) -> int:
     """Measure settings against each other and plain python: `compare --vary threads=14,28 train.py`."""
     invocation: Invocation = ctx.obj
@@ -72,7 +73,9 @@ def compare(
     patience = shared.read_time(timeout, "--timeout")
     variants = read_variants(variant or [], vary or [], _read_flags)
     target = invocation.required_target()
-    experiment = Experiment(target, invocation.chosen(), method, os.environ, writable or [], invocation.no_python)
+    experiment = Experiment(
+        target, invocation.chosen(), method, os.environ, writable or [], invocation.no_python, allow_unprotected
+    )
     path, stored = open_results(new_results(experiment, variants, rounds, seed), results, resume)
     if separate:
         experiment.runner.separate = "--separate asks for them"

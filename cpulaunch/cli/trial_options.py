@@ -9,6 +9,7 @@ from cpulaunch.compare.results import save_file
 from cpulaunch.errors import UserError
 from cpulaunch.settings.option import choice, duration
 from cpulaunch.trials.measurement import MEASURES, Method, compile_metric
+from cpulaunch.trials.protection import RISK_FLAG
 
 _PANEL = "Measuring"
 STDOUT = "-"
@@ -39,6 +40,9 @@ Separate = Annotated[
 Writable = Annotated[
     Optional[list[str]],
     typer.Option(metavar="PATH", help="Keep real downloads here. Never an output folder.", rich_help_panel=_PANEL),
+]
+AllowUnprotected = Annotated[
+    bool, typer.Option(RISK_FLAG, help="Run also where the kernel cannot protect your files.", rich_help_panel=_PANEL)
 ]
 JsonFile = Annotated[Optional[str], typer.Option("--json", metavar="FILE", help="Write JSON; - for stdout.")]
 

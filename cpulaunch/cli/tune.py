@@ -34,6 +34,7 @@ def tune(
     lower_is_better: shared.LowerIsBetter = False,
     separate: shared.Separate = False,
     writable: shared.Writable = None,
+    allow_unprotected: shared.AllowUnprotected = False,
 ) -> int:
     """Find the fastest settings for a script, confirm them, and save them in cpulaunch.toml."""
     invocation: Invocation = ctx.obj
@@ -42,7 +43,7 @@ def tune(
     method = shared.read_method(measure, seconds, warmup, metric, lower_is_better)
     allowed = allowed_settings(only, skip, allow_precision, allow_ranks)
     target, chosen, settings = invocation.required_target(), invocation.chosen(), invocation.settings()
-    experiment = Experiment(target, chosen, method, os.environ, writable or [], invocation.no_python)
+    experiment = Experiment(target, chosen, method, os.environ, writable or [], invocation.no_python, allow_unprotected)
     if separate:
         experiment.runner.separate = "--separate asks for them"
     allowed -= {*chosen, *settings_set_by_variables(experiment.job.situation)}
@@ -55,7 +56,7 @@ def tune(
         return 128 + signals[0]
 
     winner = space.spelled(search.winner)
-    command = experiment.command_line(winner)
+    command = experiment.secrets().hide(experiment.command_line(winner))
     console = result_console(stderr=json_file == shared.STDOUT)
     output.print_findings(search, space.spelled, console)
     lines = [f"Fastest:\n  {command}" if search.confirmed else f"The default settings stay: {search.reason}."]

@@ -13,6 +13,7 @@ from typing import Any
 from cpulaunch.errors import UserError
 from cpulaunch.files import read_text, write_atomically
 from cpulaunch.trials.measurement import OK, Method, Observation
+from cpulaunch.trials.redaction import Secrets
 
 FORMAT = "cpulaunch-results"
 VERSION = 1
@@ -54,6 +55,12 @@ class Results:
 
     def runs_of(self, name: str) -> list[Run]:
         return [run for run in self.runs if run.variant == name]
+
+    def hide(self, secrets: Secrets) -> None:
+        """Also in the runs of a file that was written with them."""
+        self.target = secrets.hide(self.target)
+        self.launches = [Launch(**secrets.hide(dataclasses.asdict(launch))) for launch in self.launches]
+        self.runs = [_run(secrets.hide(dataclasses.asdict(run))) for run in self.runs]
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)

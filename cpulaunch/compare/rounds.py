@@ -125,7 +125,9 @@ def run_comparison(
     quiet: bool,
 ) -> list[int]:
     """Adds what is missing to `results`. Returns the signals that interrupted it."""
-    settings, runner = dict(variants), experiment.runner
+    secrets, runner = experiment.secrets(*(values for _, values in variants)), experiment.runner
+    settings = {secrets.hide(name): values for name, values in variants}
+    results.hide(secrets)
     results.rounds, runner.method = rounds or results.rounds, results.method
     left = len(pending_runs(results))
     results.finished = not left

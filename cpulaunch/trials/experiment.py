@@ -17,9 +17,9 @@ from cpulaunch.launch.target import command_for
 from cpulaunch.model import Target
 from cpulaunch.profile.lookup import machine_kind, profile_path
 from cpulaunch.settings import OPTIONS, Settings, Walltime, Watching, to_flags
-from cpulaunch.trials import diversion
 from cpulaunch.trials.measurement import REFUSED, Method, Observation
-from cpulaunch.trials.protection import NONE, OVERLAY, choose_protection
+from cpulaunch.trials.protection import choose_protection
+from cpulaunch.trials.redaction import Secrets
 from cpulaunch.trials.trial import Command
 from cpulaunch.trials.turns import Runner
 
@@ -50,6 +50,7 @@ class Experiment:
         environ: Mapping[str, str],
         writable: Sequence[str] = (),
         no_python: bool = False,
+        accepts_risk: bool = False,
     ) -> None:
         if target.name == "-" or (target.kind == "script" and not _can_be_read_again(target.name)):
             raise UserError("trials read the script many times, which a pipe does not allow; name a file")
@@ -61,11 +62,10 @@ class Experiment:
         self.job = self.plan({})
         self.machine = machine_kind(self.job.situation.machine, self.job.situation.grant)
         grant = self.job.situation.grant
-        protection = choose_protection(writable, target.words, environ)
+        protection = choose_protection(writable, target.words, {**environ, **dict(self.job.settings.env)}, accepts_risk)
         self.runner = Runner(method, protection, memory_limits=grant.memory_limits)
         if grant.cpu_quota is not None and grant.cpu_quota < len(grant.cpus):
             self.runner.separate = "under a CPU quota, one variant would use up the next one's time"
-        self._has_run = False
 
     def build_on(self, values: Values) -> None:
         """Add shared settings, which yield to those that are there."""
@@ -73,16 +73,10 @@ class Experiment:
         self.job = self.plan({})
 
     def announce(self) -> None:
-        """Says which protection holds and how variants are run. Refuses a wrapper that is sure to fail or do harm."""
-        protection, separate = self.runner.protection, self.runner.separate
-        lines = [protection.notice]
-        if protection.kernel != OVERLAY:
-            warnings = diversion.check_wrapper(self.target, self.job.environ, protection.real_paths)
-            lines += warnings if protection.kernel == NONE else []
-        if separate:
-            lines.append(f"separate runs, which are less precise than turns: {separate}")
-        for line in lines:
-            say(line)
+        """Says which protection holds and how variants are run."""
+        say(self.runner.protection.notice)
+        if self.runner.separate:
+            say(f"separate runs, which are less precise than turns: {self.runner.separate}")
 
     def settings(self, values: Values) -> Settings:
         kept = {name: value for name, value in merged(self.base, values).items() if name not in NOT_IN_TRIALS}
@@ -112,6 +106,10 @@ class Experiment:
         alone = ["--profile=none"] if profile_path(self.target, None) else []
         return shlex.join(["cpulaunch", *alone, *to_flags(merged(self.base, values)), *self._target_argv])
 
+    def secrets(self, *variants: Values | None) -> Secrets:
+        variables = (pair for values in (self.base, *variants) for pair in (values or {}).get("env", ()))
+        return Secrets(variables, self.target.words)
+
     def _command(self, values: Values | None) -> Command:
         if values is None:
             environ = {**self.job.environ, **dict(self.job.settings.env)}
@@ -129,15 +127,7 @@ class Experiment:
                 commands[name] = self._command(values)
             except UserError as error:
                 yield name, Observation(REFUSED, detail=str(error))
-        protection = self.runner.protection
-        before = diversion.snapshot(os.getcwd()) if protection.kernel == NONE and not self._has_run else None
-        self._has_run = True
-        for result in self.runner.run(commands, timeout):
-            if before is not None and (changed := diversion.changes_since(before, os.getcwd(), protection.real_paths)):
-                names = ", ".join(map(repr, changed[:5])) + (f" and {len(changed) - 5} more" if changed[5:] else "")
-                say(f"really changed during the first trial: {names}; skip that where CPULAUNCH_TRIAL is set")
-            before = None
-            yield result
+        yield from self.runner.run(commands, timeout)
 
 
 def _can_be_read_again(path: str) -> bool:

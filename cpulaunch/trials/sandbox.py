@@ -1,6 +1,6 @@
 """Has the kernel keep this process and its descendants from changing files. Runs between fork and exec.
 
-An overlay mount takes every write into a private folder. Landlock can only make a write fail.
+An overlay mount takes every write into a private folder. A read-only mount and Landlock can only make a write fail.
 """
 
 from __future__ import annotations
@@ -8,22 +8,32 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import struct
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from cpulaunch.probe.root import Mount, Root, is_under, read_mounts
+from cpulaunch.probe.root import Root, is_under, read_mounts
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 32, 0x1000, 0x4000, 0x80000
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _SLAVE = 1, 32, 0x1000, 0x4000, 0x40000, 0x80000
 _LOCKED_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
-_KERNEL = ("/proc", "/sys", "/dev")
+KERNEL = ("/proc", "/sys", "/dev")
 SHARED_MEMORY = "/dev/shm"
 # A socket cannot be reached through an overlay, and these hold those of user lookups and schedulers.
 _SERVICES = ("/run", "/var/lib/sss", "/var/spool")
-_MOST_SIBLINGS = 64
+_MOST_SIBLINGS, _MOST_BINDS = 64, 1000
+# With their numbers in statfs. Over GPFS, PanFS or OceanStor an overlay mounts, and then gives stale handles or a
+# kernel panic. So no layer may lie on a type that is not listed here.
+OVERLAY_TYPES = {
+    **dict.fromkeys(("ext2", "ext3", "ext4"), 0xEF53),
+    "xfs": 0x58465342,
+    "btrfs": 0x9123683E,
+    "tmpfs": 0x01021994,
+    "overlay": 0x794C7630,
+}
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
 _NO_NEW_PRIVILEGES = 38
@@ -43,6 +53,17 @@ def _handle(path: str) -> str:
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
+def can_be_layer(folder: str) -> bool:
+    """Asks the kernel, since the table of mounts also lists those that a later one hides."""
+    status = ctypes.create_string_buffer(256)
+    failed = ctypes.CDLL(None).statfs(os.fsencode(folder), status)
+    return not failed and ctypes.c_uint32.from_buffer(status).value in OVERLAY_TYPES.values()
+
+
+def is_mounted_writable(path: str) -> bool:
+    return not os.statvfs(path).f_flag & os.ST_RDONLY
+
+
 def _enter_namespaces() -> None:
     """Root needs no user namespace, and would lose its rights in one."""
     user, group = os.geteuid(), os.getegid()
@@ -56,7 +77,7 @@ def _enter_namespaces() -> None:
 
 def _coverable(folder: str, barriers: Collection[str], wanted: Collection[str]) -> Iterator[str]:
     """An overlay cannot span a mount point, so a folder that has one below it is covered by its subfolders."""
-    if folder != SHARED_MEMORY and not any(other != folder and is_under(other, folder) for other in barriers):
+    if not any(other != folder and is_under(other, folder) for other in barriers):
         yield folder
         return
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -75,59 +96,89 @@ def _prepare_overlay(lower: str, upper: str, work: str, wanted: Iterable[str]) -
         os.makedirs(upper + path, exist_ok=True)
         os.chmod(upper + path, os.stat(path).st_mode & 0o1777 | 0o700)
     os.makedirs(work)
+    if not (can_be_layer(lower) and can_be_layer(upper)):
+        raise OSError(errno.ENOTSUP, "no overlay on this type of file system", lower)
     return f"lowerdir={_handle(lower)},upperdir={_handle(upper + lower)},workdir={_handle(work)}"
 
 
-def _make_read_only(mount: Mount) -> None:
-    kept = sum(flag for name, flag in _LOCKED_FLAGS.items() if name in mount.options)
+def _mount_overlay(point: str, layers: str) -> bool:
+    unprivileged = "4294967295" not in (Root().text("/proc/self/uid_map") or "4294967295")  # In a user namespace.
+    # redirect_dir lets folders be renamed. volatile spares each trial's end a sync of the whole disk.
+    mode = "userxattr" if unprivileged else "redirect_dir=on"
+    for extra in f"{mode},volatile", mode:
+        with contextlib.suppress(OSError):
+            _call("mount", "overlay", point, "overlay", 0, f"{layers},{extra}")
+            return is_mounted_writable(point)  # Where the upper layer is unfit, the kernel may mount it read-only.
+    return False
+
+
+def _replace_shared_memory(spare: str, wanted: Iterable[str]) -> bool:
+    """Loader workers need to make files there, and users stage data there. Returns whether it has an overlay."""
+    status, real = os.statvfs(SHARED_MEMORY), _handle(SHARED_MEMORY)
+    os.mkdir(spare)
+    _call("mount", "tmpfs", spare, "tmpfs", 0, f"size={status.f_bavail * status.f_frsize}")
+    with contextlib.suppress(OSError):
+        if _mount_overlay(SHARED_MEMORY, _prepare_overlay(SHARED_MEMORY, f"{spare}/upper", f"{spare}/work", wanted)):
+            return True
+    os.mkdir(f"{spare}/new")
+    _call("mount", f"{spare}/new", SHARED_MEMORY, None, _BIND, None)
+    locked = [name for name in ("nosuid", "nodev", "noexec") if status.f_flag & _LOCKED_FLAGS[name]]
+    for entry in itertools.islice(os.scandir(real), _MOST_BINDS):
+        place = Path(SHARED_MEMORY, entry.name)
+        if entry.is_symlink():
+            place.symlink_to(os.readlink(entry.path))
+            continue
+        with contextlib.suppress(FileNotFoundError):  # Another job's, and gone by now.
+            place.mkdir() if entry.is_dir() else place.touch()
+            _call("mount", entry.path, str(place), None, _BIND, None)
+            _make_read_only(str(place), locked)
+    return False
+
+
+def _make_read_only(point: str, options: Collection[str]) -> None:
+    kept = sum(flag for name, flag in _LOCKED_FLAGS.items() if name in options)
     try:
-        _call("mount", None, mount.point, None, _REMOUNT | _BIND | _READ_ONLY | kept, None)
+        _call("mount", None, point, None, _REMOUNT | _BIND | _READ_ONLY | kept, None)
     except OSError as error:
         # EINVAL: another mount hides it. What this process cannot reach, the script cannot either.
         if error.errno not in (errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOTCONN, errno.EINVAL):
             raise
 
 
-def mount_overlays(folder: str, writable: Collection[str], wanted: Collection[str]) -> list[str]:
-    """Writes go to `folder`/upper where an overlay can be mounted, and fail elsewhere. Returns what is covered.
+def mount_over(folder: str, writable: Collection[str], wanted: Collection[str], automounts: bool) -> list[str]:
+    """Writes go to `folder`/upper where an overlay can be mounted, and fail elsewhere. Returns what is overlaid.
 
-    `writable` paths stay real. `wanted` are the folders in which the script is likely to write.
+    `writable` paths stay real. `wanted` are the folders in which the script is likely to write. With `automounts`,
+    what the host mounts later arrives here too, unprotected.
     """
     here = os.getcwd()
     _enter_namespaces()
-    unprivileged = "4294967295" not in (Root().text("/proc/self/uid_map") or "4294967295")  # In a user namespace.
-    _call("mount", None, "/", None, _RECURSIVE | _SLAVE, None)  # Our mounts stay ours; automounts still arrive.
+    _call("mount", None, "/", None, _RECURSIVE | (_SLAVE if automounts else _PRIVATE), None)
     mounts = {mount.point: mount for mount in read_mounts(Root())}
-    barriers = {*mounts, *_KERNEL, *filter(os.path.isdir, _SERVICES)}
+    barriers = {*mounts, *KERNEL, *filter(os.path.isdir, _SERVICES)}
     exposed = [
         mount
         for mount in mounts.values()
         if "ro" not in mount.options and mount.kind != "autofs"
-        if not any(is_under(mount.point, other) for other in (*_KERNEL, *writable))
+        if not any(is_under(mount.point, other) for other in (*KERNEL, *writable))
     ]
-    tops = [SHARED_MEMORY, *(mount.point for mount in exposed if mount.point not in _SERVICES)]
-    options, covered = {}, []
+    tops = [mount.point for mount in exposed if mount.kind in OVERLAY_TYPES and mount.point not in _SERVICES]
+    options = {}
     for number, lower in enumerate(found for top in tops for found in _coverable(top, barriers, wanted)):
-        if any(is_under(lower, path) for path in writable):
-            continue
-        with contextlib.suppress(OSError):
-            options[lower] = _prepare_overlay(lower, f"{folder}/upper", f"{folder}/work/{number}", wanted)
-    real = {path: _handle(path) for path in sorted(writable)}
-    # redirect_dir lets folders be renamed. volatile spares each trial's end a sync of the whole disk.
-    mode = "userxattr" if unprivileged else "redirect_dir=on"
-    for lower, layers in options.items():
-        for extra in f"{mode},volatile", mode:
+        if not any(is_under(lower, path) for path in writable):
             with contextlib.suppress(OSError):
-                _call("mount", "overlay", lower, "overlay", 0, f"{layers},{extra}")
-                covered.append(lower)
-                break
+                options[lower] = _prepare_overlay(lower, f"{folder}/upper", f"{folder}/work/{number}", wanted)
+    real = {path: _handle(path) for path in sorted(writable)}
+    overlaid = [lower for lower, layers in options.items() if _mount_overlay(lower, layers)]
+    if os.path.isdir(SHARED_MEMORY) and not any(is_under(SHARED_MEMORY, path) for path in writable):
+        overlaid += [SHARED_MEMORY] * _replace_shared_memory(f"{real[folder]}/shm", wanted)
     for path, handle in real.items():
         _call("mount", handle, path, None, _BIND | _RECURSIVE, None)
     for mount in exposed:
-        if mount.point not in covered:
-            _make_read_only(mount)
+        if mount.point not in overlaid:
+            _make_read_only(mount.point, mount.options)
     os.chdir(here)
-    return covered
+    return overlaid
 
 
 def landlock_version() -> int:
@@ -143,9 +194,12 @@ def allow_writes_only_in(paths: Iterable[str]) -> None:
     on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     on_folders = on_files | _MAKE_OR_REMOVE | (_REFER if version >= 2 else 0)
     rules = _call("syscall", _CREATE_RULESET, struct.pack("=Q", on_folders), 8, 0)
-    rights = dict.fromkeys(_KERNEL, on_files)
-    rights.update({path: on_folders if os.path.isdir(path) else on_files for path in (*paths, SHARED_MEMORY)})
+    devices = (entry.path for entry in os.scandir("/dev") if entry.path != SHARED_MEMORY and not entry.is_symlink())
+    rights = dict.fromkeys(("/proc", "/sys", *devices), on_files)
+    rights.update({path: on_folders if os.path.isdir(path) else on_files for path in paths})
     for path in filter(os.path.exists, rights):
-        _call("syscall", _ADD_RULE, rules, 1, struct.pack("=Qi", rights[path], os.open(path, os.O_PATH)), 0)
+        descriptor = os.open(path, os.O_PATH)
+        _call("syscall", _ADD_RULE, rules, 1, struct.pack("=Qi", rights[path], descriptor), 0)
+        os.close(descriptor)
     _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     _call("syscall", _RESTRICT_SELF, rules, 0)

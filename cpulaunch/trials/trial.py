@@ -13,7 +13,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cpulaunch.errors import UserError, shown
 from cpulaunch.launch.hooks import hook_variable, hook_variables
 from cpulaunch.process import signals, tree
 from cpulaunch.trials.measurement import (
@@ -28,13 +27,14 @@ from cpulaunch.trials.measurement import (
     Observation,
 )
 from cpulaunch.trials.processes import Processes, hold_lock
-from cpulaunch.trials.protection import LANDLOCK, NONE, Protection
+from cpulaunch.trials.protection import Protection
+from cpulaunch.trials.redaction import Secrets
 from cpulaunch.trials.timing import FEWEST_STEPS, ProgressLog, joint_result, side_by_side
 
 _SCAN_SECONDS = 0.5  # Listing the processes costs the trial CPU time, so it is rare.
-_HOOK_SECONDS = 1.2
 _TAIL_BYTES, _TAIL_LINES = 16384, 40
 _LEAST_FREE_BYTES = 1 << 30
+_FROM_A_SHELL = re.compile(r"[^:]+: (line )?\d+: ")
 _NO_MEMORY = re.compile(r"MemoryError|(can't|cannot) allocate memory|out[ -]of[ -]memory|bad_alloc|\bOOM\b", re.I)
 
 
@@ -60,11 +60,9 @@ class Trial:
         self.logs: list[ProgressLog] = []  # Of the processes that train side by side.
         self._logs: dict[int, ProgressLog] = {}
         self._metric = MetricReader(method) if method.measure == "metric" else None
-        self._needs_hook = protection.kernel == NONE
         self._decoder, self._decoded = codecs.getincrementaldecoder("utf-8")("replace"), 0
         self._resident = self._private = 0
         self._child: subprocess.Popen[bytes] | None = None
-        self._unhooked: dict[int, float] = {}  # Since when.
         self.processes = Processes()
         self.folder = protection.new_folder()
         self._lock = hold_lock(f"{self.folder}/lock")
@@ -179,15 +177,6 @@ class Trial:
         if shutil.disk_usage(self.folder).free < self._least_free:
             detail = "its writes fill the temp dir; open large data sets read-only, or set TMPDIR"
             self.result = Observation(CRASHED, detail=detail)
-        for pid in tree.training_processes(self.processes.pids[0]) if self._needs_hook and self.processes.pids else ():
-            argv = tree.command(pid)
-            if "cpulaunch" in map(os.path.basename, argv[:3]) or os.path.exists(f"{self.folder}/bin/{pid}"):
-                continue
-            if self.running_time() - self._unhooked.setdefault(pid, self.running_time()) > _HOOK_SECONDS:
-                raise UserError(
-                    f"{shown(' '.join(argv))} runs without the hook that protects your files on this host, so the "
-                    "trial was ended; keep the environment in the wrapper, and drop python's -I, -E and -S"
-                )
 
     def _outlasted_window(self) -> bool:
         """What a script does later is not the trial's concern. In turns it may run for longer than it needs."""
@@ -224,16 +213,24 @@ class Trial:
             return Observation(OK, value, "metric", traits={"measure": "metric"})
         if self.logs:
             return joint_result(self.logs, self.peak_bytes)
+        # A wrapper goes on after `python train.py > log` has failed.
+        refused = (line + self._protection.advice(line) for line in self._last_lines() if self._is_shells_refusal(line))
+        if detail := next(refused, None):
+            return Observation(CRASHED, detail=detail)
         if measure in ("auto", "wall"):
             return Observation(OK, seconds, "s", traits={"measure": "wall"})
         return Observation(
             UNMEASURED, detail=f"the script ended after too few {measure}; use --measure wall or --metric"
         )
 
+    def _is_shells_refusal(self, line: str) -> bool:
+        return bool(_FROM_A_SHELL.match(line) and self._protection.advice(line))
+
     def _last_lines(self) -> list[str]:
         with open(f"{self.folder}/output", "rb") as output:
             output.seek(max(0, os.fstat(output.fileno()).st_size - _TAIL_BYTES))
             text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
+        text = Secrets(self._command.environ.items(), self._command.argv).hide(text)
         lines = ("".join(filter(str.isprintable, raw)).rstrip()[:300] for raw in text.splitlines())
         return [line for line in lines if line]
 
@@ -245,8 +242,7 @@ class Trial:
         causes = [line for line in lines if re.search(r"(Error|Exception)\b", line)]
         cause = (causes or lines or ["no output"])[-1].strip()
         detail = f"{f'status {status}' if status > 0 else signal.strsignal(-status)}: {cause}"
-        if self._protection.kernel == LANDLOCK and "Permission denied" in cause:
-            detail += "; Landlock refuses what cannot be diverted, so skip that write where CPULAUNCH_TRIAL is set"
+        detail += self._protection.advice(cause)
         traits = {"traceback": "\n".join(lines[first:][-_TAIL_LINES:])}
         return Observation(OUT_OF_MEMORY if _NO_MEMORY.search(cause) else CRASHED, detail=detail, traits=traits)
 

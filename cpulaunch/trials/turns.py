@@ -19,9 +19,9 @@ from cpulaunch.console import say
 from cpulaunch.formatting import size
 from cpulaunch.model import MemoryLimit
 from cpulaunch.probe.memory import free_memory
-from cpulaunch.trials.measurement import HUNG, OK, REFUSED, Method, Observation
+from cpulaunch.trials.measurement import CRASHED, HUNG, OK, REFUSED, Method, Observation
 from cpulaunch.trials.processes import CAN_PAUSE
-from cpulaunch.trials.protection import OVERLAY_LIMIT, Protection, choose_protection
+from cpulaunch.trials.protection import Protection, choose_protection
 from cpulaunch.trials.trial import Command, Trial
 
 SHORTEST_TURN, LONGEST_TURN = 0.1, 1.0  # Caches refill within a few milliseconds of a turn.
@@ -105,10 +105,13 @@ class Runner:
         with race.cleanup:
             race.run(commands)
         results = {name: race.result_of(trial) for name, trial in race.trials.items()}
-        hit = next(filter(None, (OVERLAY_LIMIT.search(result.traceback) for result in results.values())), None)
-        if hit and not self.protection.diverts:
-            self.note(f"the overlay cannot take one of the script's writes ({hit[0]}), so Python's are diverted too")
-            self.protection = replace(self.protection, diverts=True)
+        for result in results.values():
+            if weaker := self.protection.diverting(result.traceback):
+                self.note("an overlay cannot take one of the script's writes, so Python's are diverted too")
+                self.protection = weaker
+                return self._race(commands, timeout)
+        if self.protection.misses_automounts and any(result.status == CRASHED for result in results.values()):
+            self.protection = replace(self.protection, misses_automounts=False)
             return self._race(commands, timeout)
         for result in results.values():
             if result.status == OK:

@@ -22,6 +22,7 @@ from cpulaunch.compare.rounds import pending_runs, run_rounds
 from cpulaunch.compare.variants import read_variants
 from cpulaunch.model import Target
 from cpulaunch.trials.measurement import Method, Observation
+from cpulaunch.trials.redaction import Secrets
 
 SCRIPT = """
     speed = os.environ.get("SPEED", "100")
@@ -68,6 +69,42 @@ def test_every_variant_gets_its_verdict_in_every_output(launch, tmp_path):
         assert [row["verdict"] for row in csv.DictReader(file)] == [verdict for verdict, _ in verdicts.values()]
     assert "| SPEED=200 | 200 | 2.00× |" in (tmp_path / "r.md").read_text()
     assert "<svg" in (tmp_path / "new/r.html").read_text()
+
+
+def test_no_output_holds_a_secret(launch, tmp_path):
+    script = """
+        assert os.environ["DB"].endswith("one") or sys.exit(f"Error: no {os.environ['DB']}, {os.environ['OUTER_KEY']}")
+        assert os.environ["HF_TOKEN"] == "it's hunter2"
+        print("5 it/s")
+    """
+    outputs = [word for kind in ("json", "csv", "markdown", "html", "results") for word in (f"--{kind}", f"out/{kind}")]
+    words = ["compare", "--rounds", 1, "--metric", r"(\d+) it/s", "--env", "HF_TOKEN=it's hunter2", *outputs]
+    words += [
+        "--env=DB=pg://me:hunter2@one",
+        "--vary",
+        "DB=pg://a:hunter2@one,pg://b:hunter2@two",
+        "--env=MAX_TOKENS=4096",
+    ]
+    for _ in range(2):  # The second resumes, under the names without the secrets.
+        run = launch(*words, "job.py", "--api-key", "hunter2", script=script, env={"OUTER_KEY": "hunter2!"}).succeeds()
+        texts = [run.out + run.err, *(path.read_text() for path in (tmp_path / "out").iterdir())]
+        assert len(texts) == 6 and not any("hunter2" in text for text in texts)
+    rows = json.loads((tmp_path / "out/json").read_text())["variants"]
+    assert [(row["variant"], row["runs"]) for row in rows[1:]] == [("DB=REDACTED2", 1), ("DB=REDACTED3", 0)]
+    assert "MAX_TOKENS=4096" in rows[1]["command"]
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        *((text, True) for text in ("PGPASSWORD=abc", "wandb_api_key=1234", "X=hf_" + "a" * 30, "Y=" + "0f" * 20)),
+        *((text, False) for text in ("TOKENIZERS_PARALLELISM=false", "KMP_AFFINITY=granularity=fine,compact,1,0")),
+        *((text, False) for text in ("TOKENIZER=bert-base", "PWD=/home/me", "DATA=/scratch/imagenet2012/train/shards")),
+    ],
+)
+def test_what_looks_like_a_secret(text, hidden):
+    name, _, value = text.partition("=")
+    assert Secrets([(name, value)]).hide(text) == (f"{name}=REDACTED" if hidden else text)
 
 
 def test_a_hung_variant_is_a_row_and_a_failed_plain_python_is_no_baseline(launch):

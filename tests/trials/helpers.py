@@ -4,9 +4,12 @@ import sys
 import textwrap
 
 from cpulaunch.launch.target import resolve_target
+from cpulaunch.trials import sandbox
 from cpulaunch.trials.experiment import Experiment
 from cpulaunch.trials.measurement import Method
-from cpulaunch.trials.protection import OVERLAY
+from cpulaunch.trials.protection import MOUNTS, Protection
+
+OVERLAY, READ_ONLY = "overlay", "read-only"
 
 # Starting torch takes seconds, so scripts that test the runner alone tell the hook of their steps themselves.
 STEPPING = """\
@@ -37,13 +40,24 @@ def put(folder, files):
         (folder / name).write_text(textwrap.dedent(text))
 
 
+class WithoutOverlays(Protection):
+    """As before Linux 5.11, where a user may have a namespace but no overlay mount."""
+
+    def confine(self, folder):
+        sandbox.OVERLAY_TYPES.clear()  # In the trial's own process.
+        return super().confine(folder)
+
+
 def experiment(*words, writable=(), kernel=OVERLAY, **method):
     environ = {**os.environ, "PYTHON": sys.executable}
     method = Method(**{"seconds": 0.2, **method})
     made = Experiment(resolve_target(words, environ), {"python": sys.executable}, method, environ, writable)
-    if kernel != OVERLAY:
-        made.runner.protection = dataclasses.replace(made.runner.protection, kernel=kernel, diverts=True)
-    assert made.runner.protection.kernel == kernel, "these tests need mount or user namespaces, and Landlock"
+    found = made.runner.protection
+    assert found.kernel == MOUNTS, "these tests need mount or user namespaces, and Landlock"
+    if kernel == READ_ONLY:
+        made.runner.protection = WithoutOverlays(**{**vars(found), "diverts": True, "overlaid": ()})
+    elif kernel != OVERLAY:
+        made.runner.protection = dataclasses.replace(found, kernel=kernel, diverts=True, overlaid=())
     made.announce()
     return made
 

@@ -12,10 +12,14 @@ import pytest
 
 from cpulaunch.errors import UserError
 from cpulaunch.launch.hooks import hook_variables
-from cpulaunch.trials.protection import LANDLOCK, NONE, OVERLAY
-from tests.trials.helpers import contents, put, trial
+from cpulaunch.trials import sandbox
+from cpulaunch.trials.measurement import Method
+from cpulaunch.trials.protection import LANDLOCK, MOUNTS, NONE, choose_protection
+from cpulaunch.trials.trial import Command
+from cpulaunch.trials.turns import Runner
+from tests.trials.helpers import OVERLAY, READ_ONLY, contents, put, trial
 
-everywhere = pytest.mark.parametrize("kernel", [OVERLAY, LANDLOCK, NONE])
+everywhere = pytest.mark.parametrize("kernel", [OVERLAY, READ_ONLY, LANDLOCK, NONE])
 
 
 def test_random_operations_look_real_and_change_nothing(tmp_path):
@@ -25,8 +29,8 @@ def test_random_operations_look_real_and_change_nothing(tmp_path):
             put(folder, {"a": "first", "old/a": "second", "old/deep/a": "third"})
             (folder / "link").symlink_to("old/a")
             (folder / "dirlink").symlink_to("old/deep")
-    (tmp_path / "trial/bin").mkdir(parents=True)
-    config = {"folder": str(tmp_path / "trial"), "unprotected": [], "restricted": False}
+    (tmp_path / "trial").mkdir()
+    config = {"folder": str(tmp_path / "trial"), "unprotected": [], "overlaid": []}
     before = contents(tmp_path / "protected")
 
     def transcript(root, variables):
@@ -66,8 +70,7 @@ def test_the_standard_librarys_writers_are_diverted(project, kernel):
                 database.execute("insert into runs values (1)")
         assert database.execute("select count(*) from runs").fetchone() == (2,)
         subprocess.run([sys.executable, "-c", "import os; os.remove('train.log')"], check=True)
-        assert os.system("rm -f kept.gz") == 0
-        assert not os.path.exists("train.log") and not os.path.exists("kept.gz")
+        assert not os.path.exists("train.log") and os.access(".", os.W_OK)
         assert os.environ["CPULAUNCH_TRIAL"] == "1"
     """})  # fmt: skip
     database = sqlite3.connect("runs.db")
@@ -80,21 +83,11 @@ def test_the_standard_librarys_writers_are_diverted(project, kernel):
 
 
 @everywhere
-def test_a_wrappers_file_commands_are_diverted(project, kernel):
-    put(project, {"out/last.pt": "old", "train.log": "old", "best.pt": "old", "config": "config"})
-    put(project, {"run.sh": """
+def test_a_wrapper_makes_its_folder_and_keeps_its_log(project, kernel):
+    put(project, {"train.log": "old", "job.py": "open('out/1/last.pt', 'w')", "run.sh": """
         set -eo pipefail
-        rm -rf out
-        mkdir out
-        cp config out/
-        mv train.log train.log.1
-        cp -f config best.pt
-        "$PYTHON" job.py | tee -a train.log.1
-        "$PYTHON" -c "assert open('train.log.1').read() == 'oldtrained\\n'"
-    """, "job.py": """
-        import os
-        assert os.listdir("out") == ["config"] and open("best.pt").read() == "config"
-        print("trained")
+        mkdir -p -m 700 out/1
+        "$PYTHON" job.py | tee -a train.log out/1/log
     """})  # fmt: skip
     before = contents(project)
     result = trial("run.sh", values={}, kernel=kernel)
@@ -102,33 +95,65 @@ def test_a_wrappers_file_commands_are_diverted(project, kernel):
     assert contents(project) == before
 
 
-@pytest.mark.parametrize(
-    ("line", "complaint"),
-    [
-        ("python job.py > train.log 2>&1", "run.sh:2 writes to 'train.log'"),
-        ('LOG=train.log; python job.py &>>"$LOG"', "run.sh:2 writes to 'train.log'"),
-        ('PYTHONPATH=. "$PYTHON" -E job.py', "runs without the hook"),
-        ('"$PYTHON" -I job.py >/dev/null', "runs without the hook"),
-        ('env -i A=1 "$PYTHON" job.py', "runs without the hook"),
-    ],
-)
-def test_a_wrapper_that_cannot_be_made_safe_is_refused(project, line, complaint):
-    put(
-        project,
-        {"train.log": "old", "run.sh": f"#!/bin/bash\n{line}\n", "job.py": "import time; time.sleep(170)"},
-    )
-    with pytest.raises(UserError, match=complaint):
-        trial("run.sh", values={}, kernel=NONE)
-    assert (project / "train.log").read_text() == "old"
+ATTACH = """import sqlite3; sqlite3.connect(":memory:").executescript("attach 'runs.db' as r; drop table r.runs")"""
 
 
-def test_what_escapes_is_said_before_and_after(project, capfd):
-    put(project, {"run.sh": "echo 1 > new.log\n"})
-    trial("run.sh", kernel=NONE)
-    notice, warning, afterwards = capfd.readouterr().err.splitlines()
-    assert "neither an overlay mount nor Landlock" in notice and "Not caught: a shell" in notice
-    assert "run.sh:1: every trial really writes to 'new.log'" in warning
-    assert "really changed during the first trial: 'new.log'" in afterwards
+@pytest.mark.parametrize("kernel", [READ_ONLY, LANDLOCK])
+@pytest.mark.parametrize("line", ["echo new > kept; true", "rm kept", '"$PYTHON" attach.py'])
+def test_a_write_that_is_not_diverted_fails_and_says_why(project, kernel, line):
+    put(project, {"kept": "old", "run.sh": line, "attach.py": ATTACH})
+    sqlite3.connect("runs.db").execute("create table runs (id)").connection.close()
+    before = contents(project)
+    result = trial("run.sh", kernel=kernel)
+    assert (result.status, contents(project)) == ("crashed", before)
+    assert "skip it where CPULAUNCH_TRIAL is set" in result.detail
+
+
+def test_where_the_kernel_protects_nothing_trials_need_a_flag(project, monkeypatch):
+    monkeypatch.setattr(sandbox, "_call", lambda *_: os.close(-1))
+    with pytest.raises(UserError, match="accept that with --allow-unprotected"):
+        choose_protection([], [], os.environ)
+    assert "Not caught: ALL OTHER WRITES" in choose_protection([], [], os.environ, accepts_risk=True).notice
+
+
+@pytest.mark.parametrize("kernel", [OVERLAY, READ_ONLY])
+def test_a_cache_is_real_only_if_it_is_nothing_else(tmp_path, monkeypatch, kernel):
+    real = ["hf/hub/a", "xdg/cpulaunch/a"]
+    kept = ["cache/project/a", "scratch/runs/a", "scratch/datasets/a", "inductor/out/a"]
+    put(tmp_path, dict.fromkeys([*real, *kept], "old"))
+    script = "".join(f"open({str(tmp_path / name)!r}, 'w')\n" for name in (*real, *kept))
+    script += "import os; assert os.system('touch $TORCH_EXTENSIONS_DIR/built') == 0"
+    put(tmp_path, {"cache/project/job.py": script})
+    monkeypatch.chdir(tmp_path / "cache/project")
+    folders = {"XDG_CACHE_HOME": "xdg", "HF_HUB_CACHE": "hf/hub", "HF_DATASETS_CACHE": "cache", "HF_HOME": "scratch"}
+    for name, folder in {**folders, "TORCH_EXTENSIONS_DIR": "scratch", "TORCHINDUCTOR_CACHE_DIR": "inductor"}.items():
+        monkeypatch.setenv(name, str(tmp_path / folder))
+    result = trial("job.py", f"--out={tmp_path}/inductor/out/new", kernel=kernel)
+    assert result.status == "ok", result.detail
+    assert [name for name in (*real, *kept) if not (tmp_path / name).read_text()] == real
+
+
+@pytest.mark.parametrize("kernel", [OVERLAY, READ_ONLY, LANDLOCK])
+def test_data_in_shared_memory_is_read_and_stays(project, kernel, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name, tempfile.NamedTemporaryFile(dir="/dev/shm") as top:
+        put(Path(name), {"a": "old", top.name: "old"})
+        put(project, {"job.py": f"""
+            import multiprocessing, os
+            for path in "{name}/a", "{top.name}":
+                assert open(path).read() == "old"
+                os.system(f"exec 2>&-; echo shell > {{path}}; rm {{path}}")
+                open(path, "w").write("python")
+            multiprocessing.Lock()
+        """})  # fmt: skip
+        if kernel == LANDLOCK:
+            monkeypatch.setattr(sandbox, "mount_over", lambda *_: os.close(-1))
+            protection = choose_protection([], [], os.environ)
+            command = Command((sys.executable, "job.py"), os.environ)
+            assert "--allow-unprotected opens it" in Runner(Method(), protection).alone(command, 100).detail
+        else:
+            result = trial("job.py", kernel=kernel)
+            assert result.status == "ok", result.traceback
+        assert Path(name, "a").read_text() == Path(top.name).read_text() == "old"
 
 
 @everywhere
@@ -163,7 +188,7 @@ def test_staged_data_is_found_in_the_temp_dir_and_stays(project, kernel, monkeyp
     assert contents(project) == before
 
 
-@pytest.mark.parametrize("kernel", [OVERLAY, LANDLOCK])
+@pytest.mark.parametrize("kernel", [OVERLAY, READ_ONLY])
 def test_a_native_library_saves_and_changes_nothing(project, kernel):
     put(project, {"kept.json": "old", "job.py": """
         import os, tokenizers
@@ -176,13 +201,6 @@ def test_a_native_library_saves_and_changes_nothing(project, kernel):
     result = trial("job.py", kernel=kernel)
     assert result.status == "ok", result.traceback
     assert contents(project) == before
-
-
-def test_landlock_fails_a_write_that_is_not_diverted_and_says_why(project):
-    put(project, {"kept": "old", "job.py": "import posix; posix.open('kept', posix.O_WRONLY | posix.O_TRUNC)"})
-    result = trial("job.py", kernel=LANDLOCK)
-    assert (result.status, (project / "kept").read_text()) == ("crashed", "old")
-    assert "Landlock refuses" in result.detail and "--writable" not in result.detail
 
 
 HOST = """
@@ -207,7 +225,7 @@ print(json.dumps(run()))
 """
 
 
-@pytest.mark.parametrize(("namespaces", "kernel", "worked"), [("allowed", OVERLAY, 7), ("forbidden", LANDLOCK, 0)])
+@pytest.mark.parametrize(("namespaces", "kernel", "worked"), [("allowed", MOUNTS, 7), ("forbidden", LANDLOCK, 0)])
 def test_no_program_of_an_unprivileged_user_changes_a_file(namespaces, kernel, worked):
     with tempfile.TemporaryDirectory(suffix=" a,b:c") as name:
         folder = Path(name)
@@ -238,9 +256,31 @@ def test_a_folder_that_holds_a_mount_point_is_protected_too(project):
     script += " && ls -A data"
     before = contents(project)
     run = subprocess.run(["unshare", "-Urm", "sh", "-c", script, sys.executable], capture_output=True, text=True)
-    assert (run.returncode, "diverted too" in run.stderr, "crashed" in run.stdout) == (0, True, False), run
+    assert (run.returncode, "read-only to them" in run.stderr, "crashed" in run.stdout) == (0, True, False), run
     assert "b" not in run.stdout.splitlines()
     assert {name for name, state in contents(project).items() if state != before.get(name)} == {"real/a"}
+
+
+@pytest.mark.parametrize("temp", ["/tmp", "/mnt", "/dev/shm"])
+def test_no_layer_of_an_overlay_lies_on_a_file_system_that_is_not_listed(project, temp):
+    """ramfs stands for GPFS: the kernel would take it as a layer."""
+    put(project, {"job.py": """
+        import os, shutil, tempfile
+        mounts = [line.split() for line in open("/proc/mounts")]
+        assert [(row[2], row[3][:2]) for row in mounts if row[1] == "/mnt"][-1] == ("ramfs", "ro")
+        assert "ramfs" not in os.popen("stat -fc %T $(echo $CPULAUNCH_HOOK_TRIAL | cut -d'\\"' -f4)").read()
+        assert os.system("echo new > last.pt") != 0
+        with tempfile.TemporaryDirectory() as folder:
+            assert os.system(f"echo new > {folder}/made") == 0
+            shutil.move(f"{folder}/made", "last.pt")
+        assert open("last.pt").read() == "new\\n"
+    """})  # fmt: skip
+    script = f"mount -t ramfs none /mnt && cp job.py /mnt && cd /mnt && echo old > last.pt && export TMPDIR={temp}"
+    script += ' && "$0" -m cpulaunch compare --rounds 1 --results "$1" job.py && cat last.pt && ls -A'
+    command = ["unshare", "-Urm", "sh", "-c", script, sys.executable, project / "results"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, run.stdout.split()[-3:]) == (0, ["old", "job.py", "last.pt"]), run
+    assert "this folder is read-only to them" in run.stderr and "crashed" not in run.stdout
 
 
 def test_a_killed_trial_leaves_no_semaphores_in_shared_memory(project):

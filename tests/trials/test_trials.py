@@ -9,10 +9,9 @@ import pytest
 from cpulaunch._hook.trial.progress import leading_size
 from cpulaunch.trials import trial as trial_module
 from cpulaunch.trials.measurement import Method, MetricReader, read_number
-from cpulaunch.trials.protection import LANDLOCK, OVERLAY
 from cpulaunch.trials.timing import Mark, ProgressLog, side_by_side
 from tests.running import needs_two_cpus
-from tests.trials.helpers import STEPPING, contents, put, trial
+from tests.trials.helpers import OVERLAY, READ_ONLY, STEPPING, contents, put, trial
 
 
 @pytest.fixture
@@ -28,7 +27,7 @@ def records(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kernel", [OVERLAY, LANDLOCK])
+@pytest.mark.parametrize("kernel", [OVERLAY, READ_ONLY])
 def test_an_endless_script_is_measured_and_leaves_no_trace(project, tmp_path, records, kernel):
     outside = tmp_path / "outside"
     outside.mkdir()

@@ -1,12 +1,14 @@
-"""Diverts a trial's writes in Python, on hosts where the kernel cannot do it with an overlay mount.
+"""Diverts a trial's writes in Python, where the kernel cannot do it with an overlay mount.
 
-Config: `folder` (the trial's own), `unprotected` (paths) and `restricted` (the kernel refuses other writes).
+Config: `folder` (the trial's own), and the paths that are left alone: `unprotected` and `overlaid`.
 """
 
 from __future__ import annotations
 
 import functools
+import json
 import os
+import sys
 from typing import Any, NamedTuple
 
 from ...core import torch_internals as internals
@@ -95,16 +97,25 @@ def _diverted_sqlite(view: View, real: Any) -> Any:
     return connect
 
 
-def divert(config: dict[str, Any]) -> View:
+def divert(config: dict[str, Any]) -> None:
     folder = config["folder"]
     unprotected = [f"{folder}/out", f"{folder}/tmp", "/sys", *config["unprotected"]]
-    view = View(f"{folder}/mirror", unprotected, config["restricted"])
-    os.close(os.open(f"{folder}/bin/{os.getpid()}", os.O_CREAT))  # Tells the runner that this Python has the hook.
+    view = View(f"{folder}/mirror", unprotected, config["overlaid"])
     divert_files(view)
     for call in CALLS:
         patch("trial", call.target, functools.partial(_diverted_call, view, call), optional=True)
     patch("trial", "sqlite3.dbapi2:connect", functools.partial(_diverted_sqlite, view))
-    return view
+
+
+def mkdir(config: str, args: list[str]) -> None:
+    """The `mkdir` that a wrapper finds first on its PATH, so that Python then sees the folder."""
+    divert(json.loads(config))
+    try:
+        for before, word in zip(["", *args], args):
+            if not word.startswith("-") and before not in ("-m", "--mode"):
+                os.makedirs(word, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"mkdir (in a cpulaunch trial): {error}")
 
 
 def install(config: dict[str, Any]) -> None:

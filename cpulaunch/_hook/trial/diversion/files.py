@@ -112,9 +112,11 @@ class Operations:
             error.filename = os.fspath(path)
             raise
 
-    def access(self, real: Function, path: Any, *args: Any, **kwargs: Any) -> bool:
+    def access(self, real: Function, path: Any, mode: int, **kwargs: Any) -> bool:
         try:
-            return bool(self.read(real, path, *args, **kwargs))
+            if mode & os.W_OK and self.read(posix.statvfs, spell(path, kwargs.get("dir_fd"))).f_flag & os.ST_RDONLY:
+                mode &= ~os.W_OK  # The mount is ours, and the write would be diverted.
+            return bool(self.read(real, path, mode, **kwargs))
         except OSError:
             return False
 

@@ -71,10 +71,10 @@ def make_folders(path: str) -> None:
 
 
 class View:
-    def __init__(self, mirror: str, unprotected: Iterable[str], is_only_way: bool) -> None:
+    def __init__(self, mirror: str, unprotected: Iterable[str], overlaid: Iterable[str]) -> None:
         self.mirror = mirror
-        self.is_only_way = is_only_way  # The kernel may refuse what is not diverted.
-        self._unprotected = tuple(folder.rstrip("/") + "/" for folder in unprotected)
+        self._overlaid = tuple(folder + "/" for folder in overlaid)
+        self._unprotected = tuple(folder.rstrip("/") + "/" for folder in unprotected) + self._overlaid
         self._folder_links: dict[str, str | None] = {}
 
     def untouched(self) -> bool:
@@ -249,11 +249,11 @@ class View:
             raise fail(errno.ENOTDIR if stat.S_ISDIR(mode) else errno.EISDIR, destination)
         if stat.S_ISDIR(replaced) and self.names_in(new):
             raise fail(errno.ENOTEMPTY, destination)
-        if new.direct:  # Callers such as shutil.move then copy and delete, which is diverted piece by piece.
-            raise fail(errno.EXDEV, destination)
-        target = self._new(new, destination)
         # Only the trial's own temporary files really move: the mirror is deleted with all that is in it.
         temporary = old.name.startswith(os.path.dirname(self.mirror) + "/")
+        if new.direct or (old.name.startswith(self._overlaid) and not temporary):
+            raise fail(errno.EXDEV, destination)  # shutil.move then copies and deletes, which is diverted.
+        target = self._new(new, destination)
         if not temporary:
             self._borrow(old)
         if not old.direct:
