@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from cpulaunch.probe.root import is_under
 
-BUILD_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")  # A compiler writes there, not Python.
+INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
+BUILD_VARIABLES = (INDUCTOR, "TORCH_EXTENSIONS_DIR")  # A compiler writes there, not Python.
 _OWN_NAME = re.compile(r"\.?(hub|hf|hf.home|huggingface|cpulaunch|.*inductor.*|torch.extensions|(.*[-_.])?cache)", re.I)
 _OWN_PARENT = re.compile(r"\.cache|\.?huggingface|hf|hf.home|hf.cache", re.I)
 

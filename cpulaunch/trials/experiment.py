@@ -55,6 +55,7 @@ class Experiment:
         if target.name == "-" or (target.kind == "script" and not _can_be_read_again(target.name)):
             raise UserError("trials read the script many times, which a pipe does not allow; name a file")
         self.target = target
+        self.repeatable = False  # Whether launches get a seed, and log their samples.
         self.base = {name: value for name, value in base.items() if name not in NOT_IN_TRIALS}
         self._target_argv = (*(["--no-python"] if no_python else []), *target.words)
         variables = {option.variable for option in OPTIONS.values()}
@@ -117,7 +118,7 @@ class Experiment:
         job = self.plan(values)
         flags = dataclasses.replace(job.settings, python=job.python, quiet=True).flags()
         argv = (sys.executable, "-m", "cpulaunch", *flags, *self._target_argv)
-        return Command(argv, job.environ, len(job.plan.ranks), plain=False)
+        return Command(argv, job.environ, len(job.plan.ranks), plain=False, repeatable=self.repeatable)
 
     def measure(self, variants: Mapping[str, Values | None], timeout: float) -> Iterator[tuple[str, Observation]]:
         """One fresh launch of each, in turns where those give true ratios."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from cpulaunch.errors import UserError
 from cpulaunch.probe.root import Root, is_under, mount_of, read_mounts
 from cpulaunch.trials import diversion, sandbox
-from cpulaunch.trials.caches import BUILD_VARIABLES, own_cache, real_caches
+from cpulaunch.trials.caches import BUILD_VARIABLES, INDUCTOR, own_cache, real_caches
 from cpulaunch.trials.sandbox import SHARED_MEMORY
 
 MOUNTS, LANDLOCK, NONE = "mounts", "landlock", "none"
@@ -104,17 +104,19 @@ class Protection:
         own = own_cache(environ)
         for cache in self.caches:
             # The kernel can allow only what exists. Ours is shared at once, for the verdicts of --fast.
-            if cache == own or (self.diverts and self.kernel != NONE and not _is_within(cache, self.overlaid)):
+            if cache == own or (self.diverts and not _is_within(cache, (os.getcwd(), *self.overlaid))):
                 with contextlib.suppress(OSError):
                     os.makedirs(cache, exist_ok=True)
         if not self.diverts:
             return {}
         real = [path for path in self.real_paths if self.kernel == NONE or os.path.exists(path)]
         variables = diversion.variables(folder, real, self.overlaid, environ)
+        builds = {name: environ.get(name) for name in BUILD_VARIABLES}
         if not _is_within(temp := environ.get("TMPDIR") or tempfile.gettempdir(), self.overlaid):
             variables["TMPDIR"] = diversion.private_temp_dir(folder, temp)
-        for name in BUILD_VARIABLES:
-            if environ.get(name) and not _is_within(environ[name], (*real, *self.overlaid)):
+            builds[INDUCTOR] = builds[INDUCTOR] or temp  # Its default lies there, and would not outlast the trial.
+        for name, path in builds.items():
+            if path and not _is_within(path, (*real, *self.overlaid)):
                 variables[name] = os.path.join(own, name.lower())
                 with contextlib.suppress(OSError):
                     os.makedirs(variables[name], exist_ok=True)

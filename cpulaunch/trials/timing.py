@@ -60,6 +60,8 @@ class ProgressLog:
             mark = mark._replace(waited=self.marks[-1].waited + min(share, 1) * (mark.time - self.marks[-1].time))
         self._logged = logged
         self.marks.append(mark)
+        if mark.warming_up and mark.time - self.marks[0].time < _LONGEST_WARMUP:
+            self.start = None  # A new shape had its kernels timed, which no later run will pay for.
         if self.start is None and self._is_warm(mark):
             self.start = len(self.marks) - 1
 
@@ -144,6 +146,7 @@ def joint_result(logs: Sequence[ProgressLog], peak_bytes: int) -> Observation:
     means = (sum(losses) / len(losses) for losses in zip(*(log.facts["losses"] for log in logs)))
     losses = tuple(mean if math.isfinite(mean) else None for mean in means)
     traits = {"measure": logs[0].facts["kind"], "layers": logs[0].facts["layers"], "processes": len(windows)}
-    traits.update(loader=windows[0].loader, waiting=windows[0].waiting)
+    traits.update(loader=windows[0].loader, waiting=windows[0].waiting, draws=logs[0].facts["draws"])
+    traits["step_seconds"] = windows[0].seconds / windows[0].steps
     traits["rank_bytes"] = sum(log.marks[-1].peak_bytes for log in logs)  # without workers and launchers
     return Observation(OK, rate, f"{counted}/s", peak_bytes=peak_bytes, losses=losses, traits=traits)

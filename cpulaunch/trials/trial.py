@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import math
 import os
 import re
@@ -44,6 +45,7 @@ class Command:
     environ: Mapping[str, str]
     ranks: int = 1
     plain: bool = True  # No launcher of ours will bring the hook in.
+    repeatable: bool = False  # It gets a seed, and its result tells what its first batches held.
 
 
 def _now() -> float:
@@ -74,6 +76,7 @@ class Trial:
     def start(self) -> None:
         command, method = self._command, self._method
         config = {"folder": self.folder, "measure": method.measure, "warmup": method.warmup}
+        config["repeatable"] = command.repeatable
         environ = {
             **command.environ,
             **(hook_variables({}, command.environ) if command.plain else {}),
@@ -127,6 +130,11 @@ class Trial:
         if self.result is None and self._paused_at is not None:
             self._ran, self._resumed_at, self._paused_at = self.running_time(), _now(), None
             self.processes.send(signal.SIGCONT)
+
+    @property
+    def computes(self) -> bool:
+        """Whether it has called its model, or has made a step."""
+        return bool(self.logs) or os.path.exists(f"{self.folder}/computing")
 
     @property
     def is_warm(self) -> bool:
@@ -258,6 +266,10 @@ class Trial:
             if self._child:
                 self.processes.kill(self._child.pid)
                 self._child.wait()
+            if self.result and os.path.exists(path := f"{self.folder}/samples"):
+                with open(path) as file:
+                    samples = [json.loads(line) for line in file if line.endswith("\n")]
+                self.result = replace(self.result, traits={**self.result.traits, "samples": samples})
             os.close(self._lock)
             self._protection.remove_folder(self.folder)
         finally:

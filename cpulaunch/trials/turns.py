@@ -185,14 +185,17 @@ class _Race:
         return [self.trials[name] for name, _ in commands]
 
     def _await_first_steps(self, batch: list[Trial]) -> None:
-        """Each is stopped at its first step."""
-        while starting := [trial for trial in batch if trial in self._alive() and not trial.logs]:
+        """Each is stopped as it begins to compute. --fast would else time its kernels on busy cores, and keep that."""
+        stopped = set()
+        while starting := [trial for trial in batch if trial in self._alive() and trial not in stopped]:
             time.sleep(_POLL_SECONDS)
             for trial in starting:
                 self._sample(trial, _POLL_SECONDS)
                 trial.poll()
-                if trial.logs and len(batch) > 1:
-                    trial.pause()
+                if trial.computes:
+                    stopped.add(trial)
+                    if len(batch) > 1:
+                        trial.pause()
 
     def _warm_up(self, trial: Trial) -> None:
         trial.resume()

@@ -17,17 +17,20 @@ from cpulaunch.profile.file import field_name
 from cpulaunch.settings import to_flags
 from cpulaunch.settings.accelerations import FAST
 from cpulaunch.trials.experiment import Experiment, Values
+from cpulaunch.tune.fidelity import LOADING, PRECISION
 
+# As a setting of the search, "fast" stands for those parts of --fast that have no flag.
+FAST_PARTS = ("fast", *FAST)
 _OTHERS = (
-    "compile", "ipex", "bf16", "split", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",
-    "allocator", "huge_pages", "workers", "prefetch", "persistent_workers", "loader_cores",
+    "compile", "ipex", "split", "ddp", "threads", "sockets", "smt", "affinity", "omp", "spin",
+    "allocator", "huge_pages", "loader_cores",
 )  # fmt: skip
-SEARCHED = (*FAST, *_OTHERS)
+SEARCHED = (*FAST_PARTS, *_OTHERS, *PRECISION, *LOADING)
 # Each of these decides which cores compute, so a launch takes at most one of them.
 _CORES = ("threads", "sockets", "split", "ddp", "loader_cores")
 # The layers that a part of --fast acts on, by their class names. Any other part is taken to act on every model.
 _LAYERS = {
-    "channels_last": "Conv[23]d|ConvTranspose[23]d",
+    "channels_last": "Conv|BatchNorm|GroupNorm|InstanceNorm|Pool|Upsample",
     "fast_winograd": "Conv2d",
     "fast_depthwise": "Conv",
     "fast_dropout": "Dropout|Att(entio)?n|RNN|GRU|LSTM",
@@ -39,6 +42,7 @@ _LAYERS = {
 _COMPILER = "clang++" if sys.platform == "darwin" else "g++"  # torch.compile needs it.
 _COMPILE_COST = 6.0
 _STARVED = 0.1
+_SHORT_STEP = 0.02  # seconds; waking dozens of threads for each small operator fills much of that
 
 
 class Candidate(NamedTuple):
@@ -49,7 +53,8 @@ class Candidate(NamedTuple):
 
     @property
     def label(self) -> str:
-        return " ".join(to_flags({self.setting: self.value}))
+        flags = " ".join(to_flags({self.setting: self.value}))
+        return flags + " (the rest)" * (self.setting == "fast")
 
     @property
     def group(self) -> tuple[str, ...]:
@@ -69,20 +74,21 @@ def _read_names(text: str, flag: str) -> set[str]:
     names: set[str] = set()
     for word in text.replace(",", " ").split():
         name = {"ranks": "ddp"}.get(field_name(word), field_name(word))
-        if name not in (*SEARCHED, "fast"):
+        if name not in SEARCHED:
             close = nearest(name, SEARCHED)
             fix = f"did you mean {close}?" if close else f"use some of {', '.join(SEARCHED)}"
             raise UserError(f"{flag}: tune does not search {shown(word)}; {fix.replace('_', '-')}")
-        names.update(FAST if name == "fast" else [name])
+        names.update(FAST_PARTS if name == "fast" else [name])
     return names
 
 
 def allowed_settings(only: str | None, skip: str, precision: bool, ranks: bool) -> set[str]:
     allowed = set(SEARCHED) if only is None else _read_names(only, "--only")
-    for name, flag, given in ("bf16", "--allow-precision", precision), ("ddp", "--allow-ranks", ranks):
+    guarded = [*((name, "--allow-precision", precision) for name in PRECISION), ("ddp", "--allow-ranks", ranks)]
+    for name, flag, given in guarded:
         if name in allowed and not given:
             if only is not None:
-                raise UserError(f"--only: {name} changes what the script computes; add {flag}")
+                raise UserError(f"--only: {name.replace('_', '-')} changes what the script computes; add {flag}")
             allowed.remove(name)
     return allowed - _read_names(skip, "--skip")
 
@@ -105,14 +111,18 @@ def _accelerations(job: Job, parts: Collection[str], traits: Mapping[str, Any]) 
         yield Candidate("compile", True, 0.015, _COMPILE_COST)
     if has_bf16(job.situation.machine):
         yield Candidate("bf16", True, 0.4)
+    yield Candidate("int16", True, 0.1 if has_bf16(job.situation.machine) else 0.25)
+    yield Candidate("flush_denormals", True, 0.03)
     has_ipex = any(os.path.isdir(f"{folder}/intel_extension_for_pytorch") for folder in runtime.site_dirs)
     if has_ipex and (runtime.torch_version or "").startswith(IPEX_TORCH + "."):
         yield Candidate("ipex", True, 0.05, 2.0)
 
 
-def _cores(job: Job) -> Iterator[Candidate]:
+def _cores(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
     threads = job.plan.ranks[0].share.threads
     cores = job.situation.machine.cores_within(job.situation.grant.cpus)
+    if traits.get("step_seconds", _SHORT_STEP) < _SHORT_STEP:
+        yield from (Candidate("threads", count, 1 + 1 / count) for count in (1, 4, threads // 4) if 0 < count < threads)
     for quarters, promise in (2, 0.15), (1, 0.08), (3, 0.05):
         # Few cores scale almost linearly; dozens are often more than a model can use.
         yield Candidate("threads", max(1, threads * quarters // 4), promise if threads > 8 else 0.02)
@@ -157,8 +167,9 @@ def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
         if count != workers:
             yield Candidate("workers", count, waiting if workers < count <= len(share.cpus) else waiting / 4)
     if workers:
-        yield Candidate("prefetch", 2 * max(1, loader["queued"] // workers), waiting / 8)
-        yield Candidate("persistent_workers", True, waiting / 3)
+        if not loader["iterable"]:
+            yield Candidate("prefetch", 2 * max(1, loader["queued"] // workers), waiting / 8)
+            yield Candidate("persistent_workers", True, waiting / 3)
         for count in (min(workers, share.threads // 2), max(1, share.threads // 8)):
             yield Candidate("loader_cores", count, 0.04)
     if workers and waiting >= _STARVED:
@@ -168,12 +179,19 @@ def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
 
 
 class SearchSpace:
-    def __init__(self, experiment: Experiment, allowed: Collection[str]) -> None:
+    def __init__(self, experiment: Experiment, allowed: Collection[str], earlier: Values | None = None) -> None:
+        """`earlier` is the last search's winner."""
         self._experiment = experiment
-        whole = experiment.fingerprint({"fast": True})
         self._allowed = set(allowed)
-        acting = [name for name in FAST if experiment.fingerprint({"fast": True, name: False}) != whole]
-        self.fast_parts = [part.setting for part in self._distinct([Candidate(name, True) for name in acting])]
+        fast = {"fast": True, **{name: None for name in FAST if name in allowed}}
+        whole = experiment.fingerprint(fast)
+        self._acting = [name for name in FAST if experiment.fingerprint({**fast, name: False}) != whole]
+        offered = [Candidate(name, True) for name in (*self._acting, "fast")]
+        self.fast_parts = [part.setting for part in self._distinct(offered)]
+        start = {**dict.fromkeys(self.fast_parts, True), **(earlier or {})}
+        # What was saved for the loader has to show anew that it keeps the samples.
+        self._earlier = [Candidate(name, start.pop(name), 3.0) for name in LOADING if name in start]
+        self.start = {name: value for name, value in start.items() if value or name not in FAST_PARTS}
 
     def _distinct(self, offered: Collection[Candidate]) -> list[Candidate]:
         """Those that can start here, and that change the plan in a way of their own."""
@@ -190,14 +208,14 @@ class SearchSpace:
     def candidates(self, traits: Mapping[str, Any]) -> list[Candidate]:
         """`traits` is what a trial of the default showed."""
         job = self._experiment.job
-        offered = [*_accelerations(job, self.fast_parts, traits), *_cores(job), *_shards(self._experiment)]
-        offered += [*_runtime(), *_loader(job, traits)]
+        offered = [*_accelerations(job, self.fast_parts, traits), *_cores(job, traits), *_shards(self._experiment)]
+        offered += [*_runtime(), *_loader(job, traits), *self._earlier]
         return self._distinct(sorted(offered, key=lambda candidate: -candidate.promise))
 
     def spelled(self, values: Values) -> dict[str, Any]:
-        """With `fast` in place of its parts, where that is the same and shorter."""
-        off = [part for part in self.fast_parts if part not in values]
-        if not self._allowed.issuperset(FAST) or 2 * len(off) >= len(self.fast_parts):
+        """As a launch's settings, in which `fast` turns on each part that is not turned off."""
+        if not values.get("fast"):
             return dict(values)
+        off = [part for part in self._acting if part not in values and part not in self._experiment.base]
         others = {name: value for name, value in values.items() if name not in FAST}
         return {"fast": True, **dict.fromkeys(off, False), **others}

@@ -16,6 +16,7 @@ from cpulaunch.errors import UserError
 from cpulaunch.trials import statistics as stats
 from cpulaunch.trials.experiment import Values
 from cpulaunch.trials.measurement import HUNG, OK, Observation, loss_shift
+from cpulaunch.tune import fidelity
 from cpulaunch.tune.candidates import Candidate
 
 MOST_CHALLENGERS = 5
@@ -27,6 +28,8 @@ CONFIRMING_SHARE = 0.5
 # Two-sided rates. A default is wrongly replaced in at most 2.5% + 9 early checks of 0.1% of all cases.
 FINAL_ERROR_RATE, EARLY_ERROR_RATE = 0.05, 0.002
 PRECISE_ENOUGH = 1.03
+# In first trials' times. That one reads cold files, and later ones share their start-up, so they take less.
+TRIALS_TO_CONFIRM, TRIALS_TO_SEARCH = 4, 10
 MOST_GROWTH = 1.5
 PATIENCE = 4.0  # A trial that takes this many times its expected time is hung, or a sure loser.
 
@@ -55,6 +58,7 @@ class Search:
     capacity: Callable[[], int] = lambda: 1  # How many can take turns.
     on_trial: Callable[[Tried, float], None] = lambda tried, elapsed: None
     clock: Callable[[], float] = time.monotonic
+    warn: Callable[[str], None] = lambda text: None
 
     history: list[Tried] = field(default_factory=list)
     candidates: Sequence[Candidate] = ()
@@ -121,30 +125,50 @@ class Search:
     def _timeout(self, launches: Sequence[Values]) -> float:
         return max(30.0, PATIENCE * max(map(self._seconds, launches)))
 
-    def _fault(self, result: Observation) -> str | None:
+    def _fault(self, result: Observation, reference: Observation | None = None) -> str | None:
+        """With a reference, also what the settings in which the two differ do to the samples and the loss."""
         first = self.history[0].result
         if result.status != OK:
             return "too slow for the budget" if result.status == HUNG else f"{result.status}, {result.detail}"
         if result.unit != first.unit:
             return f"measured in {result.unit}, not {first.unit}"
-        return "the loss is not finite" if loss_shift(result, first) == math.inf else None
+        if loss_shift(result, first) == math.inf:
+            return "the loss is not finite"
+        if reference is None or reference.status != OK:
+            return None
+        ours, theirs = (next(t.values for t in self.history if t.result is one) for one in (result, reference))
+        changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        repeats = [(t.result, first) for t in self.history[1:] if not t.values and t.result.status == OK]
+        return fidelity.fault(changed, result, reference, repeats)
 
     def _lead(self, ours: Observation, theirs: Observation) -> float:
         return math.log(self.speed(ours.value or 1) / self.speed(theirs.value or 1))
 
     def run(self) -> None:
-        default, *started = self._race("search", [{}, self.start] if self.start else [{}], self.budget)
-        if default.status == HUNG:
+        (first,) = self._race("search", [{}], self.budget)
+        if first.status == HUNG:
             raise UserError("the first trial took the whole budget; raise --budget, or name a --metric")
-        if default.status != OK:
-            raise UserError(f"the script fails with default settings ({default.detail}); fix that, then tune", 1)
-        self.candidates = queue = list(self.list_candidates(default.traits))
-        if started and not self._fault(started[0]) and self._lead(started[0], default) > -2 * self.noise:
-            # Nothing has chosen these for their luck, so this pair counts for as long as they stay the best.
-            self._first_pair = [(started[0], default)]
-            self.best, self.pairs, self._gain = self.start, self._first_pair[:], self._lead(started[0], default)
-        else:
-            queue = sorted(queue, key=lambda candidate: not candidate.is_in(self.start))
+        if first.status != OK:
+            raise UserError(f"the script fails with default settings ({first.detail}); fix that, then tune", 1)
+        self.candidates = queue = list(self.list_candidates(first.traits))
+        needed = math.ceil(TRIALS_TO_SEARCH * self._usual)
+        too_small = f"a trial takes {self._usual:.0f} s, so tuning needs at least --budget {needed}s"
+        if (queue or self.start) and self.budget < needed:
+            if self.left < TRIALS_TO_CONFIRM * self._usual:
+                self.reason = too_small
+                return
+            self.warn(f"{too_small}; this one leaves little time to search")
+        if self.start:
+            default, started = self._race("search", [{}, self.start], self.budget)
+            fault = self._fault(default) or self._fault(started, default)
+            if fault:
+                self.warn(f"the search starts from the default, since its first guess is dropped: {fault}")
+            if not fault and self._lead(started, default) > -2 * self.noise:
+                # Nothing has chosen these for their luck, so this pair counts for as long as they stay the best.
+                self._first_pair = [(started, default)]
+                self.best, self.pairs, self._gain = self.start, self._first_pair[:], self._lead(started, default)
+            else:
+                queue = sorted(queue, key=lambda candidate: not candidate.is_in(self.start))
         self._search(list(queue))
         if self.best:
             self.reason = "the confirmation was interrupted"
@@ -155,8 +179,7 @@ class Search:
         else:
             self.reason = "nothing that was tried beat them"
         if self.candidates and not self.effects and not self.failed and len(self.pairs) < 2:
-            needed = math.ceil((2 * FEWEST_PAIRS + 4) * self._usual)
-            self.reason = f"a trial takes {self._usual:.0f} s, so tuning needs at least --budget {needed}s"
+            self.reason = too_small
 
     def _reserve(self, values: Values) -> float:
         """Time to keep for confirming them: little for a gain far above the noise."""
@@ -187,7 +210,7 @@ class Search:
             leads = {}
             for candidate, result in zip(challengers, results):
                 sign = -1 if candidate.is_in(self.best) else 1
-                if fault := self._fault(result) or _memory_fault(candidate, result, reference):
+                if fault := self._fault(result, reference) or _memory_fault(candidate, result, reference):
                     self.failed.update({candidate: fault} if sign > 0 else {})
                     continue
                 if candidate.cost > 1 and sign > 0:
@@ -216,7 +239,7 @@ class Search:
         if self._first_pair and self.best != self.start:
             launches = [self.best, {}, self.start]
             ours, default, started = self._race("confirm", launches, self._timeout(launches))
-            if self._fault(ours) or (not self._fault(started) and self._lead(ours, started) < 0):
+            if self._fault(ours, default) or (not self._fault(started) and self._lead(ours, started) < 0):
                 self.best, self.pairs, ours = self.start, self._first_pair, started
             if not self._fault(ours) and not self._fault(default):
                 self.pairs.append((ours, default))
@@ -230,7 +253,7 @@ class Search:
             order = -1 if len(self.pairs) % 2 else 1  # Each goes first equally often, which cancels a steady drift.
             launches = [{}, self.best][::order]
             default, ours = self._race("confirm", launches, self._timeout(launches))[::order]
-            if fault := self._fault(ours) or self._fault(default):
+            if fault := self._fault(ours, default) or self._fault(default):
                 if self.left <= 0:
                     break
                 self.reason = f"a confirming run failed ({fault})"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from cpulaunch.console import say
 from cpulaunch.errors import UserError
 from cpulaunch.model import Target
 from cpulaunch.profile.file import Entry, read_entries, save_entry
@@ -46,23 +47,22 @@ class Destination:
     def divide(self, searched: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The entry's settings that stay as they are, and those that are searched anew."""
         values = dict(self.in_use.settings) if self.in_use else {}
-        if values.pop("fast", False):
-            values = {**dict.fromkeys(FAST, True), **values}
+        if values.get("fast"):
+            values = {**{name: True for name in FAST if name in searched or "fast" in searched}, **values}
         kept = {name: value for name, value in values.items() if name not in searched}
+        if kept.get("fast"):  # The parts that are searched start off, like any other setting.
+            kept.update({name: False for name in FAST if name in searched})
         return kept, {name: value for name, value in values.items() if name in searched}
 
     def save(self, settings: Mapping[str, Any], note: str) -> None:
         save_entry(self.path, *self._key, settings, note)
 
 
-def run_search(
-    experiment: Experiment, space: SearchSpace, earlier: Values, budget: float, quiet: bool
-) -> tuple[Search, list[int]]:
-    """`earlier` is the last search's winner. Also returns the signals that interrupted it."""
+def run_search(experiment: Experiment, space: SearchSpace, budget: float, quiet: bool) -> tuple[Search, list[int]]:
+    """Also returns the signals that interrupted it."""
     runner = experiment.runner
     runner.deadline = time.monotonic() + _OVERRUN * budget
-    start = {**dict.fromkeys(space.fast_parts, True), **earlier}
-    start = {name: value for name, value in start.items() if value or name not in FAST}
+    experiment.repeatable = True
     experiment.announce()
 
     def race(launches: Sequence[Values], timeout: float) -> list[Observation]:
@@ -80,12 +80,13 @@ def run_search(
 
         search = Search(
             budget,
-            start,
+            space.start,
             race,
             lambda value: runner.method.speed(value),
             space.candidates,
             lambda: runner.capacity,
             on_trial,
+            warn=say,
         )
         search.run()
     return search, signals

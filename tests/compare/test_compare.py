@@ -72,7 +72,7 @@ def test_every_variant_gets_its_verdict_in_every_output(launch, tmp_path):
 
 
 def test_no_output_holds_a_secret(launch, tmp_path):
-    script = """
+    text = """
         assert os.environ["DB"].endswith("one") or sys.exit(f"Error: no {os.environ['DB']}, {os.environ['OUTER_KEY']}")
         assert os.environ["HF_TOKEN"] == "it's hunter2"
         print("5 it/s")
@@ -85,7 +85,7 @@ def test_no_output_holds_a_secret(launch, tmp_path):
         "DB=pg://a:hunter2@one,pg://b:hunter2@two",
         "--env=MAX_TOKENS=4096",
     ]
-    for _ in range(2):  # The second resumes, under the names without the secrets.
+    for script in (text, None):  # The second resumes, under the names without the secrets.
         run = launch(*words, "job.py", "--api-key", "hunter2", script=script, env={"OUTER_KEY": "hunter2!"}).succeeds()
         texts = [run.out + run.err, *(path.read_text() for path in (tmp_path / "out").iterdir())]
         assert len(texts) == 6 and not any("hunter2" in text for text in texts)

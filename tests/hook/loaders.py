@@ -3,8 +3,12 @@
 import json
 import multiprocessing
 import os
+import socket
 import sys
+import tempfile
+import time
 
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 multiprocessing.set_start_method(sys.argv[1])
@@ -34,6 +38,23 @@ class Stream(IterableDataset):
         return iter(range(4))
 
 
+records = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+records.write(bytes(range(12)))
+
+
+class OneHandle(Numbers):
+    def __getitem__(self, index):
+        records.seek(index)
+        time.sleep(0.005)  # for another worker to seek meanwhile
+        return {**super().__getitem__(index), "value": records.read(1)[0]}
+
+
+class Connected(Numbers):
+    def __init__(self):
+        super().__init__()
+        self.client = {"pool": [socket.socketpair()]}
+
+
 def epoch(loader):
     batches = list(loader)
     return {key: [int(item) for batch in batches for item in batch[key]] for key in batches[0]}
@@ -49,6 +70,9 @@ seen = {"first": epoch(loader), "second": epoch(loader), "prefetch": loader.pref
 data.offset = 100
 seen["changed"] = epoch(loader)
 seen["pairs"] = [[int(a["value"][0]), int(b["value"][0])] for a, b in zip(loader, loader)]
+seen["file"], seen["connected"] = epoch(DataLoader(OneHandle(), 2)), epoch(DataLoader(Connected(), 2))
+shuffled = DataLoader(Numbers(), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
+seen["orders"] = [epoch(shuffled)["value"] for _ in range(2)]
 seen["stream"] = [int(item) for item in DataLoader(Stream(), None)]
 fork = multiprocessing.get_context("fork")
 options = {"num_workers": 2, "multiprocessing_context": fork}

@@ -249,7 +249,7 @@ def test_a_folder_that_holds_a_mount_point_is_protected_too(project):
     put(project, {"log": "old", "data/a": "", "out/a": "old", "real/a": "", "job.py": """
         import os
         assert os.system("echo new > out/a && echo new > data/b && echo new > real/a") == 0
-        assert os.system("echo new > log") != 0
+        assert os.system("exec 2>&-; echo new > log") != 0
         open("log", "w").close()
     """})  # fmt: skip
     script = 'mount -t tmpfs none data && "$0" -m cpulaunch compare --rounds 1 --results ../r --writable real job.py'
@@ -269,7 +269,7 @@ def test_no_layer_of_an_overlay_lies_on_a_file_system_that_is_not_listed(project
         mounts = [line.split() for line in open("/proc/mounts")]
         assert [(row[2], row[3][:2]) for row in mounts if row[1] == "/mnt"][-1] == ("ramfs", "ro")
         assert "ramfs" not in os.popen("stat -fc %T $(echo $CPULAUNCH_HOOK_TRIAL | cut -d'\\"' -f4)").read()
-        assert os.system("echo new > last.pt") != 0
+        assert os.system("exec 2>&-; echo new > last.pt") != 0
         with tempfile.TemporaryDirectory() as folder:
             assert os.system(f"echo new > {folder}/made") == 0
             shutil.move(f"{folder}/made", "last.pt")

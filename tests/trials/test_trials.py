@@ -173,6 +173,18 @@ def test_the_window_opens_only_once_features_have_timed_themselves(project, reco
     assert records[0]["steps"] == 4
 
 
+def test_a_kernel_that_is_timed_late_is_left_out_of_the_window(project, records):
+    put(project, {"job.py": STEPPING + textwrap.dedent("""
+        for number in range(16):
+            if number == 10:
+                _cpulaunch_hook.core.steps.warming_up.add("fast")
+            step(0)
+            time.sleep(0.03)
+    """)})  # fmt: skip
+    assert trial("job.py", seconds=1).status == "ok"
+    assert records[0]["steps"] == 4
+
+
 def test_a_script_that_updates_its_weights_by_hand_is_timed_by_its_backward_passes(project, records):
     put(project, {"job.py": """
         import torch

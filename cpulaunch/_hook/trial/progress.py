@@ -1,7 +1,7 @@
 """Logs the script's progress for the runner of a trial, which times it, pauses it and ends it from outside.
 
 Each process appends lines of JSON to a file of its own: a list is a mark of progress, and an object holds facts.
-Config: `folder`, `measure` (auto, or one of KINDS) and `warmup` (steps).
+Config: `folder`, `measure` (auto, or one of KINDS), `warmup` (steps) and `repeatable` (see `samples`).
 """
 
 from __future__ import annotations
@@ -18,10 +18,13 @@ import time
 from typing import Any
 
 from ..core import steps
+from ..core.imports import after_import
+from ..core.models import intercept_models
 from ..core.patching import patch
 from ..core.safety import repeat
 from ..core.torch_internals import LoaderState
 from ..defaults.contention import forget_contention
+from . import samples
 
 KINDS = ("batches", "backward", "steps")  # What may count as a step, the best last.
 LOSSES_KEPT = 24
@@ -44,41 +47,36 @@ def leading_size(value: Any, depth: int = 0) -> int | None:
 class ModelInputs:
     """Notes the model's layers and its batch size, from its calls before the first backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
         self.size = 0
         self.layers: set[str] = set()
+        self._folder = folder
         self._model: int | None = None
         self._calls_left = _CALLS_INSPECTED
-        self._watch()
+        self._undo: Any = None
+        after_import("torch", self._watch)
 
-    def _watch(self) -> None:
-        self._unpatch = patch("trial", "torch.nn.modules.module:Module.__call__", self._inspecting)
+    def _watch(self, _torch: object) -> None:
+        self._undo = intercept_models("trial", self._inspect)
 
     def stop(self) -> None:
-        if self._calls_left:
-            self._calls_left = 0
-            self._unpatch()
+        if self._undo:
+            self._undo, undo = None, self._undo
+            undo()
 
-    def _inspecting(self, inner: Any) -> Any:
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            compiler: Any = getattr(sys.modules["torch"], "compiler", None)
-            if (hasattr(compiler, "is_compiling") and compiler.is_compiling()) or not self._calls_left:
-                return inner(module, *args, **kwargs)
-            self._note(module, (args, kwargs))
-            self._calls_left -= 1
-            self._unpatch()  # Inner calls are not the model's, and torch.compile must not build on the patch.
-            try:
-                return inner(module, *args, **kwargs)
-            finally:
-                if self._calls_left:
-                    self._watch()
-
-        return call
+    def _inspect(self, inner: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        if self._calls_left == _CALLS_INSPECTED:  # From here on --fast may time its kernels, and must run alone.
+            open(f"{self._folder}/computing", "w").close()
+        self._note(module, (args, kwargs))
+        self._calls_left -= 1
+        if not self._calls_left:
+            self.stop()
+        return inner(module, *args, **kwargs)
 
     def _note(self, module: Any, inputs: Any) -> None:
         self.layers.update(type(layer).__name__ for layer in module.modules())
         # The model's last input counts: earlier ones may be dry runs.
-        training = sys.modules["torch"].is_grad_enabled() and next(module.parameters(), None) is not None
+        training = sys.modules["torch"].is_grad_enabled()
         if training and self._model in (None, id(module)) and (size := leading_size(inputs)):
             self._model, self.size = id(module), size
 
@@ -87,7 +85,7 @@ class Recorder:
     def __init__(self, config: dict[str, Any]) -> None:
         self._folder, self._warmup = config["folder"], config["warmup"]
         self._kinds = KINDS if config["measure"] == "auto" else (config["measure"],)
-        self._inputs = ModelInputs()
+        self._inputs = ModelInputs(self._folder)
         self.reset()
 
     def reset(self) -> None:
@@ -101,6 +99,7 @@ class Recorder:
         self._loader: dict[str, Any] | None = None
         self._loss: float | None = None
         self._losses: list[float] = []
+        self._random_states: set[int] = set()
 
     def noting_optimizers(self, inner: Any) -> Any:
         def __init__(*args: Any, **kwargs: Any) -> None:
@@ -139,6 +138,7 @@ class Recorder:
             if kind not in self._kinds[self._kind :]:
                 return
             self._kind, self._count, self._losses = self._kinds.index(kind), 0, []
+            self._random_states = set()
         self._count += 1
         if self._count == 1:
             forget_contention()  # It came from the trials that started beside this one, which stop at their first step.
@@ -149,7 +149,9 @@ class Recorder:
             now = time.clock_gettime(time.CLOCK_MONOTONIC)  # The runner reads the same clock.
             self._unwritten = (now, self._count, self._loaded, passes, self._batches, self._waited)
             self._unwritten += (bool(steps.warming_up),)
-            if now >= self._due or self._count in (1, self._warmup):
+            timed_a_kernel = "fast" in steps.warming_up
+            steps.warming_up.discard("fast")  # Each step that times one adds it again.
+            if now >= self._due or self._count in (1, self._warmup) or timed_a_kernel:
                 self._due = now + _MARK_SECONDS
                 self.write_mark()
 
@@ -161,6 +163,9 @@ class Recorder:
         # A pass over the data, or over a large batch in parts, must not be taken for the training's steps.
         certain = kind == self._kinds[-1] or (kind == "backward" and not self._has_optimizer)
         facts = {"kind": kind, "certain": certain, "losses": self._losses, "loader": self._loader}
+        if "torch" in sys.modules and len(self._random_states) < 2:
+            self._random_states.add(samples.random_state())
+        facts["draws"] = len(self._random_states) > 1  # random numbers, between its first steps
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self._write({**facts, "ranks": ranks, "layers": sorted(self._inputs.layers)})
 
@@ -193,6 +198,8 @@ def _end_with_runner(folder: str) -> None:
 def install(config: dict[str, Any]) -> Recorder | None:
     _end_with_runner(config["folder"])
     os.register_at_fork(after_in_child=lambda: _end_with_runner(config["folder"]))
+    if config["repeatable"]:
+        samples.install(config["folder"])
     if config["measure"] not in ("auto", *KINDS):
         return None
     recorder = Recorder(config)

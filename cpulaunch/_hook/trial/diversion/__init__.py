@@ -99,7 +99,8 @@ def _diverted_sqlite(view: View, real: Any) -> Any:
 
 def divert(config: dict[str, Any]) -> None:
     folder = config["folder"]
-    unprotected = [f"{folder}/out", f"{folder}/tmp", "/sys", *config["unprotected"]]
+    unprotected = [*(f"{folder}/{name}" for name in ("out", "tmp", "samples", "computing")), "/sys"]
+    unprotected += config["unprotected"]
     view = View(f"{folder}/mirror", unprotected, config["overlaid"])
     divert_files(view)
     for call in CALLS:

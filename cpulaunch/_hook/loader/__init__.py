@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import weakref
 
-from .core.notices import notices
-from .core.patching import patch
-from .core.safety import guarded
-from .core.torch_internals import end_persistent_workers
+from ..core.notices import notices
+from ..core.patching import patch
+from ..core.safety import guarded
+from ..core.steps import on_worker_start
+from ..core.torch_internals import end_persistent_workers
+from . import handles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,8 +27,8 @@ def install(config: dict[str, Any]) -> None:
     if config["workers"] is not None:
         # More workers than CPUs is right for samples that wait on I/O, and the user chose the count.
         patch("loader", target + "check_worker_number_rationality", lambda warn: lambda loader: None)
-    if config["persistent"]:
-        patch("loader", target + "__iter__", overrides.before_epoch)
+        on_worker_start(lambda *_: handles.reopen(overrides.files))
+    patch("loader", target + "__iter__", overrides.before_epoch)
 
 
 class _Overrides:
@@ -34,6 +36,8 @@ class _Overrides:
         self._config = config
         # The loaders that we made persistent, and how their dataset was when their workers started.
         self._kept: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._raised: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # from the script's count
+        self.files: dict[int, tuple[int, int]] = {}  # while such a loader forks its workers
 
     def after_creation(self, create: Any) -> Any:
         apply = guarded(self._apply, "the DataLoader override")
@@ -46,16 +50,23 @@ class _Overrides:
 
     def before_epoch(self, iterate: Any) -> Any:
         end_stale_workers = guarded(self._end_stale_workers, "--persistent-workers")
+        check_handles = guarded(self._check_handles, "--workers' check of open files")
 
         def __iter__(loader: Any) -> Any:
+            check_handles(loader)
             end_stale_workers(loader)
-            return iterate(loader)
+            try:
+                return iterate(loader)
+            finally:
+                self.files = {}
 
         return __iter__
 
     def _apply(self, loader: Any) -> None:
         iterable = isinstance(loader.dataset, sys.modules["torch.utils.data.dataset"].IterableDataset)
         workers = self._worker_count(loader, iterable)
+        if workers > loader.num_workers:
+            self._raised[loader] = loader.num_workers
         if workers != loader.num_workers:
             _set_workers(loader, workers)
         if not workers:
@@ -93,11 +104,24 @@ class _Overrides:
             return 1
         return wanted
 
+    def _check_handles(self, loader: Any) -> None:
+        if loader not in self._raised:
+            return
+        self.files, theirs = handles.open_files(), self._raised[loader]
+        if held := handles.unshareable(loader.dataset, loader.collate_fn):
+            _set_workers(loader, self._raised.pop(loader))
+            notices.tell(
+                f"--workers is refused for {type(loader.dataset).__name__}: it holds {held}, which workers would "
+                f"share, so the count stays at {theirs}; open that in each worker, at its first sample"
+            )
+
     def _end_stale_workers(self, loader: Any) -> None:
         """The script expects new workers each epoch: they see changes to the dataset and share nothing."""
         if loader in self._kept:
             now = _fingerprint(loader.dataset)
-            end_persistent_workers(loader, if_unfinished=now == self._kept[loader])
+            if not end_persistent_workers(loader, if_unfinished=now == self._kept[loader]):
+                torch = sys.modules["torch"]  # New workers would draw their seed, and later shuffles follow from it.
+                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             self._kept[loader] = now
 
 
