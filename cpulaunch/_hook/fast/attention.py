@@ -36,7 +36,7 @@ class _Options(NamedTuple):
 def install() -> None:
     replace_kernel(_IN_BLOCKS, _in_blocks, smallest=SMALLEST)
     replace_kernel(f"{_IN_BLOCKS}_backward", _in_blocks_backward, smallest=SMALLEST)
-    replace_composite("aten::scaled_dot_product_attention", _fused, smallest=SMALLEST)
+    replace_composite("aten::scaled_dot_product_attention", _fused, smallest=SMALLEST, dtypes=dropout.DTYPES)
     patch("fast", PACKED_PROJECTION, _projecting_apart)
 
 
@@ -126,19 +126,21 @@ def _fused(
     if not (
         0 <= p < 1
         and resolve(ATTENTION_BACKEND)(q, k, v, mask, p, causal, enable_gqa=enable_gqa) != _FLASH
-        and ordinary(q, k, v)
-        and (mask is None or (not causal and (ordinary(mask) or ordinary(mask, dtype=torch.bool))))
+        and ordinary(q, k, v, dtype=q.dtype)
+        and (mask is None or (not causal and any(ordinary(mask, dtype=each) for each in (q.dtype, torch.bool))))
         and _shapes_fit(q, k, v, mask, enable_gqa)
         and q.shape[-2] >= FEWEST_QUERIES
         # The mask must be the one that a call which is left to torch gets.
         and (not p or ("fast_dropout" in flags and q.shape[:-1].numel() * k.shape[-2] >= dropout.smallest()))
     ):
         return NotImplemented
-    # Copies, as torch's operators make them: a script may go on to fill its cache of keys.
-    q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    return _Fused.apply(
-        q, k, v, mask if mask is None else _additive(mask), _Options(causal, scale, p, streams.next_seed() if p else 0)
-    )
+    options = _Options(causal, scale, p, streams.next_seed() if p else 0)
+    return _Fused.apply(*map(_copy, (q, k, v)), mask if mask is None else _additive(mask), options).to(q.dtype)
+
+
+def _copy(x: Any) -> Any:
+    """In fp32, as torch's operators make it: a script may go on to fill its cache of keys."""
+    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _shapes_fit(q: Any, k: Any, v: Any, mask: Any, grouped: bool) -> bool:
@@ -158,7 +160,7 @@ def _additive(mask: Any) -> Any:
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # undoes expand()
     if mask.dtype is torch.bool:
         return mask.new_full(mask.shape, -math.inf, dtype=torch.float32).masked_fill_(mask, 0)
-    return mask.clone(memory_format=torch.contiguous_format)
+    return _copy(mask)
 
 
 class _Fused(torch.autograd.Function):  # type: ignore[misc]

@@ -9,6 +9,7 @@ import torch
 from . import native, streams
 from .operators import flags, laid_out, replace_composite, replace_kernel
 
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # all are computed in the first
 _SMALLEST = 2048  # elements. For fewer, torch's serial draws cost less than the way through Python.
 
 
@@ -19,10 +20,10 @@ def smallest() -> int:
 
 def install() -> None:
     for replace in replace_composite, replace_kernel:  # the second is for inference_mode
-        replace("aten::dropout", _dropout, smallest=smallest())
-        replace("aten::dropout_", _dropout_in_place, smallest=smallest())
-    replace_kernel("aten::native_dropout", _draw, smallest=smallest())
-    replace_kernel("aten::native_dropout_backward", _backward, smallest=smallest())
+        replace("aten::dropout", _dropout, smallest=smallest(), dtypes=DTYPES)
+        replace("aten::dropout_", _dropout_in_place, smallest=smallest(), dtypes=DTYPES)
+    replace_kernel("aten::native_dropout", _draw, smallest=smallest(), dtypes=DTYPES)
+    replace_kernel("aten::native_dropout_backward", _backward, smallest=smallest(), dtypes=DTYPES)
 
 
 def _dropout(x: Any, p: float, train: bool) -> Any:
@@ -38,8 +39,8 @@ def _dropout_in_place(x: Any, p: float, train: bool) -> Any:
 def _draw(x: Any, p: float, train: bool | None) -> Any:
     if train is False or not 0 < p < 1:
         return NotImplemented
-    out, mask = dropped(x.contiguous(), p, streams.next_seed())
-    return (out if x.is_contiguous() else torch.empty_like(x).copy_(out)), mask
+    out, mask = dropped(x.contiguous().float(), p, streams.next_seed())
+    return (out.to(x.dtype) if x.is_contiguous() else torch.empty_like(x).copy_(out)), mask
 
 
 def dropped(x: Any, p: float, seed: int) -> tuple[Any, Any]:
@@ -52,11 +53,11 @@ def dropped(x: Any, p: float, seed: int) -> tuple[Any, Any]:
 def _backward(gradient: Any, mask: Any, scale: float) -> Any:
     if mask.dtype is not torch.bool or mask.shape != gradient.shape:
         return NotImplemented
-    out = torch.empty_like(gradient)
+    out = torch.empty_like(gradient, dtype=torch.float32)
     if mask.stride() != out.stride():
         mask = torch.empty_like(out, dtype=torch.bool).copy_(mask)
-    native.dropout_backward(laid_out(gradient, out), mask, out, out.numel(), scale)
-    return out
+    native.dropout_backward(laid_out(gradient.float(), out), mask, out, out.numel(), scale)
+    return out.to(gradient.dtype)
 
 
 def samples() -> list[Any]:

@@ -22,6 +22,8 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _SMALLEST = 64  # elements of a weight
 _FEWEST_PRODUCTS = 1 << 15  # fewer take torch less time than Python takes us
 _FEWEST_ROWS = 4  # torch is as fast for fewer, with a linear layer's weights
+_SMALL_STATE = 256  # up to which an RNN's time goes to its many calls, so that fp32 wins on any processor
+_ALL = (torch.float32, torch.bfloat16, torch.float16)  # the first under autocast
 PIECE = 1 << 21  # widened elements for each thread, beyond which a product is made in pieces
 
 
@@ -30,7 +32,11 @@ def _lacking() -> list[Any]:
 
 
 def install() -> None:
-    if not (dtypes := _lacking()):
+    dtypes, precision.mended = _lacking(), True
+    for cell, overload in product(("lstm", "gru", "rnn_tanh", "rnn_relu"), ("input", "data")):
+        recurrent = partial(_recurrent, cell, overload, dtypes)
+        replace_composite(f"aten::{cell}.{overload}", recurrent, smallest=_SMALLEST, dtypes=_ALL)
+    if not dtypes:
         return
     offer = partial(replace_kernel, smallest=_SMALLEST, dtypes=dtypes)
     for name, place in _PRODUCTS.items():
@@ -40,10 +46,6 @@ def install() -> None:
     offer("aten::convolution_backward", partial(_in_fp32, torch.ops.aten.convolution_backward.default))
     offer(f"aten::{_ATTENTION}", _attention)
     offer(f"aten::{_ATTENTION}_backward", _attention_backward)
-    for cell, overload in product(("lstm", "gru", "rnn_tanh", "rnn_relu"), ("input", "data")):
-        operator = getattr(getattr(torch.ops.aten, cell), overload)
-        replace_composite(f"aten::{cell}.{overload}", partial(_recurrent, operator), smallest=_SMALLEST, dtypes=dtypes)
-    precision.mended = True
 
 
 def _floats(arguments: Any) -> list[Any]:
@@ -114,9 +116,22 @@ def _attention_backward(*arguments: Any, **options: Any) -> Any:
     return _cast(backward(*_cast(arguments, torch.float32), **_cast(options, torch.float32)), arguments[0].dtype)
 
 
-def _recurrent(operator: Callable[..., Any], *arguments: Any) -> Any:
+def _recurrent(cell: str, overload: str, lacking: list[Any], /, *arguments: Any) -> Any:
     """As a whole, since each step would widen the weights again. So their copy lasts until the backward pass."""
-    return _in_fp32(operator, *arguments) if ordinary(*_floats(arguments), dtype=arguments[0].dtype) else NotImplemented
+    cast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if cast else arguments[0].dtype
+    if dtype is torch.float32:
+        return NotImplemented
+    tensors, in_onednn = _floats(arguments), (cell, overload) == ("lstm", "input")
+    if dtype not in lacking and (in_onednn or tensors[1].shape[-1] > _SMALL_STATE):
+        return NotImplemented
+    allowed = (dtype, torch.float32) if cast else (dtype,)
+    with torch.autocast("cpu", enabled=False):
+        if not all(x.dtype in allowed and ordinary(x, dtype=x.dtype) for x in tensors):
+            return NotImplemented
+        if not (in_onednn or cell.startswith("rnn")):  # torch's gates take the type of the state that they update
+            dtype = _floats(arguments[1 + (overload == "data")])[-1].dtype
+        return _cast(getattr(getattr(torch.ops.aten, cell), overload)(*_cast(arguments, torch.float32)), dtype)
 
 
 def samples() -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:

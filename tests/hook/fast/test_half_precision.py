@@ -82,6 +82,41 @@ def test_autocast_is_covered_and_autograd_keeps_only_16_bits():
     assert operators.ran["half_precision"] == before + 3 and precision.mended
 
 
+@pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.RNN, torch.nn.LSTM])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("instructions", [False, True])
+def test_an_rnn_under_autocast_is_fused_and_has_torchs_types(kind, dtype, instructions, monkeypatch):
+    monkeypatch.setattr(precision, "has_instructions", lambda dtype: instructions)
+    layer, x = kind(8, 8, 2), torch.nn.utils.rnn.pack_padded_sequence(torch.randn(5, 4, 8).to(dtype), [5, 4, 3, 3])
+    with torch.autocast("cpu"):
+        expected = layer(x)
+        with installed("half_precision", "rnn") as calls:
+            got = layer(x)
+    assert calls
+    torch.testing.assert_close((got[0].data, got[1]), (expected[0].data, expected[1]), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dropout_and_attention_with_it_give_their_fp32_results_rounded(dtype):
+    mask = torch.randn(64, 64).to(dtype)
+
+    def results(function, x):
+        torch.manual_seed(0)
+        with installed("dropout", "attention") as calls:
+            out = function(x.requires_grad_())
+            return out, *torch.autograd.grad(out, x, x.detach()), sorted(calls)
+
+    for function in (
+        lambda x: torch.dropout(x.mT, 0.3, True).mT,
+        lambda x: attention(x, x.detach(), x.detach(), attn_mask=mask.to(x.dtype), dropout_p=0.3).transpose(1, 2),
+    ):
+        x = torch.randn(2, 64, 4, 64).to(dtype)
+        *expected, kernels = results(function, x.float())
+        *got, same_kernels = results(function, x)
+        assert kernels == same_kernels and len(kernels) == 2
+        torch.testing.assert_close(got, [each.to(dtype) for each in expected], rtol=0, atol=0)
+
+
 def test_small_products_and_processors_with_instructions_are_left_to_torch(monkeypatch):
     check(torch.bfloat16, torch.mm, torch.randn(16, 16), torch.randn(16, 16), ours=False)
     monkeypatch.setattr(precision, "has_instructions", lambda dtype: dtype == "bfloat16")
