@@ -13,7 +13,6 @@ from ..core import torch_internals
 from ..core.notices import notices
 from ..core.safety import is_training
 from ..core.snapshot import Generators
-from ..defaults.memory import Allocator
 from .backward import Graph, Source, joined, output_of
 from .nested import Refusal, check_unchanged, flatten, rebuilt
 from .proof import Proof, parts_of
@@ -29,8 +28,6 @@ class Splitter:
         self.forced: bool = config["forced"]
         self.thread_counts = [threads for _, threads in config["shards"]]
         self._threads = Threads(config["shards"])
-        self._allocator = Allocator(config["allocator"], config["knobs"])
-        self._has_heaps = config["allocator"] != "tcmalloc"  # one for each thread
         self._started = self._told = False
 
     def tell(self, name: str, reason: str) -> None:
@@ -41,16 +38,11 @@ class Splitter:
         if is_training() and not (self._started or self._told):
             notices.tell("--split: nothing was split, because no module with weights was called twice alike")
 
-    def trim(self) -> None:
-        if self._has_heaps:
-            self._allocator.trim()
-
     def attempt(self, proof: Proof, state: State, call: Callable[..., Any], arguments: Any) -> tuple[Any, Proof]:
         """The whole batch's result, and the proof with what the shards have added to it."""
         if not self._started:
             check_openmp()
             self._started = True
-            self._allocator.keep_thread_heaps()
             share_dropout_masks()
         parts, tensors = parts_of(proof.batch, self._threads.size), flatten(arguments)[1]
         modes = _modes_of_this_thread()

@@ -16,6 +16,7 @@ from ..core import torch_internals
 from ..core.models import Call, is_real_call, record_of
 from ..core.snapshot import Generators
 from ..core.steps import on_backward
+from ..defaults import memory
 from ..telemetry import count_model_call
 from .forward import Splitter
 from .nested import Refusal, check_unchanged, explain, flatten
@@ -203,4 +204,4 @@ class Model:
         if split != self._switches % 2:
             self._switches += 1
             if self._switches < 8 or self._switches & (self._switches - 1) == 0:
-                self._splitter.trim()
+                memory.trim()

@@ -14,7 +14,7 @@ SHARDS = 3  # so that most batches divide unevenly
 @functools.cache
 def calls():
     """One for the process, whose threads last."""
-    return handlers({"shards": [([], 1)] * SHARDS, "forced": True, "allocator": "system", "knobs": []})
+    return handlers({"shards": [([], 1)] * SHARDS, "forced": True})
 
 
 class Split:

@@ -64,7 +64,7 @@ def plain(tmp_path_factory):
 
 def hooked(folder, use, *names, **env):
     """Past the planner, which would drop bf16 on a CPU that only emulates it."""
-    variables = hook_variables({"accelerate": {"use": use, "quiet": False}}, {})
+    variables = hook_variables({"whole_model": {"use": use, "quiet": False}}, {})
     return Outcomes([sys.executable], folder, *names, env={**variables, **env})
 
 
