@@ -8,12 +8,13 @@ set_up() {
     [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
     PATH=$PWD/.venv/bin:$PATH
     stamp=.venv/installed-$extras
-    if ! cmp -s pyproject.toml "$stamp"; then
+    state=$(cat pyproject.toml cpulaunch/native/*.[ch] | cksum)
+    if [ "$state" != "$(cat "$stamp" 2>/dev/null)" ]; then
         echo "Installing cpulaunch[$extras] and torch into .venv" >&2
         # The release that the tests and figures use, unless .venv already has a torch.
         python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' ||
             pip install --quiet "torch==2.13.0; python_version >= '3.10'" "torch; python_version < '3.10'"
         pip install --quiet --editable ".[$extras]"
-        cp pyproject.toml "$stamp"
+        echo "$state" >"$stamp"
     fi
 }

@@ -40,22 +40,12 @@ def run_module(info, sample, training):
         elif isinstance(getattr(layer, "dropout", None), float):
             layer.dropout = 0.0
     args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
-    # Inside a model, since that is where layouts change.
-    outputs = tree_leaves(Model(module)(*args, **kwargs))
+    outputs = tree_leaves(module(*args, **kwargs))
     given = tree_leaves((args, kwargs, list(module.parameters())))
     sources = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
     losses = [x.sin().sum() for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
     gradients = torch.autograd.grad(losses, sources, allow_unused=True) if losses else ()
     return checksums((outputs, gradients, list(module.buffers())))
-
-
-class Model(torch.nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, *args, **kwargs):
-        return self.layer(*args, **kwargs)
 
 
 def module_cases(quick):
@@ -112,6 +102,10 @@ def remove_thresholds():
             for constant in vars(module):
                 if constant.startswith(("SMALLEST", "FEWEST")):
                     setattr(module, constant, 2)
+    for kernel in getattr(sys.modules.get("_cpulaunch_hook.fast.operators"), "kernels", {}).values():
+        offers, kernel.offers = kernel.offers, []
+        for offer in offers:
+            kernel.add(offer._replace(smallest=2))
 
 
 def main():

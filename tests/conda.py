@@ -1,4 +1,4 @@
-"""The conda environments that scripts/environments makes."""
+"""The environments that scripts/environments makes."""
 
 import shutil
 
@@ -9,6 +9,7 @@ from tests.running import REPOSITORY
 
 def environment(name):
     folder = REPOSITORY / ".environments" / name
-    if not (folder / "conda-meta").is_dir():
-        pytest.skip("run scripts/environments first" if shutil.which("micromamba") else "needs micromamba")
+    if not (folder / "bin").is_dir():
+        available = name in ("newest", "ipex") or shutil.which("micromamba")
+        pytest.skip("run scripts/environments first" if available else "needs micromamba")
     return folder

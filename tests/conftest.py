@@ -32,8 +32,8 @@ _INHERITED = (
 )
 
 
-# ipex needs an old torch of its own, no machine has every processor, and users need not have micromamba.
-_EXPECTED_SKIP = re.compile("ipex|processor|x86-64|needs micromamba", re.IGNORECASE)
+# No machine has every processor, and users need not have micromamba.
+_EXPECTED_SKIP = re.compile("processor|x86-64|needs micromamba", re.IGNORECASE)
 
 
 def pytest_addoption(parser):

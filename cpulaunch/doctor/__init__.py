@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
-from cpulaunch.doctor import checks, placement
+from cpulaunch.doctor import checks, fast, placement
 from cpulaunch.doctor.checks import FAIL, INFO, OK, WARN, Check
 from cpulaunch.launch.job import Job
 from cpulaunch.libraries import LIBRARIES
@@ -29,6 +29,8 @@ def examine(job: Job) -> list[Check]:
         return [*results, Check("system", INFO, "allocators, NUMA and limits are checked on Linux only"), *placed]
     return [
         *results,
+        fast.native_library(),
+        *(fast.self_check(job) if placed else ()),
         *checks.allocators(situation.runtime, job.plan.allocator),
         checks.numactl(situation),
         checks.huge_pages(situation),

@@ -36,6 +36,7 @@ def _install_families(use: list[str]) -> None:
         native.load()
     except (OSError, AttributeError) as error:
         return notices.tell(f"--fast goes on with torch's own operators: {error}")
+    native.end_team_before_forks()
     wanted = families_for(use)
     failures = {name: reason for name, reason in self_check.verdicts(wanted).items() if reason}
     for name in (name for name in wanted if name not in failures):

@@ -10,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -71,6 +71,13 @@ def _share_openmp() -> None:
         found = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
         process.dladdr(ctypes.c_void_p(address_in_torch("GOMP_parallel")), found)
         ctypes.CDLL(os.fsdecode(found[0]), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+
+
+def end_team_before_forks() -> None:
+    """Our kernels may start GNU OpenMP's threads where torch's would not, and a child would wait for those for ever."""
+    process, soft = ctypes.CDLL(None), 1
+    if hasattr(process, "omp_pause_resource_all") and not hasattr(process, "kmp_set_blocktime"):  # Intel's survives
+        os.register_at_fork(before=partial(process.omp_pause_resource_all, soft))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,16 @@
+from pathlib import Path
+
 import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """scripts/check_native.py runs these again with other builds. Calls that are left to torch would show nothing."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents and "launch" not in item.fixturenames:
+            if not any(word in item.name for word in ("unusual", "compile", "independent")):  # noqa: SIM102
+                if hasattr(item.module, "installed") or hasattr(item.module, "assert_like_torch"):
+                    item.add_marker(pytest.mark.kernels)
 
 
 @pytest.fixture(autouse=True)

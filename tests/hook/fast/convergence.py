@@ -5,7 +5,6 @@ python convergence.py DIGITS.npz [SEED]
 
 import collections
 import json
-import math
 import sys
 from pydoc_data.topics import topics
 
@@ -46,11 +45,6 @@ def digits(path, order):
     return (predict(unseen).argmax(1) == labels[unseen]).float().mean().item()
 
 
-class Gelu(nn.Module):
-    def forward(self, x):
-        return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
-
-
 def text(order):
     """A Transformer predicts the next word of Python's help. Returns its loss, as a share of the words' entropy."""
     words = " ".join(topics.values()).lower().split()
@@ -58,7 +52,7 @@ def text(order):
     tokens = torch.tensor([numbers[word] for word in words if word in numbers])
     passages = tokens.unfold(0, LENGTH + 1, LENGTH + 1)
     unseen, seen = passages[::8], passages[torch.arange(len(passages)) % 8 > 0]
-    layer = nn.TransformerEncoderLayer(WIDTH, 2, 3 * WIDTH, 0.1, Gelu(), batch_first=True, norm_first=True)
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 3 * WIDTH, 0.1, "gelu", batch_first=True, norm_first=True)
     model = nn.ModuleList([nn.Embedding(WORDS, WIDTH), layer, nn.Linear(WIDTH, WORDS)])
     causal = nn.Transformer.generate_square_subsequent_mask(LENGTH)
 
@@ -81,8 +75,5 @@ def results(path, seed=0):
 
 if __name__ == "__main__":
     found = results(sys.argv[1], *map(int, sys.argv[2:]))
-    with open("/proc/self/maps") as maps:
-        found["libraries"] = sorted(
-            {line.split("/")[-2].split("-")[0] for line in maps if "/kernels/" in line and "library.so" in line}
-        )
+    found["ran"] = list(getattr(sys.modules.get("_cpulaunch_hook.fast.operators"), "ran", ()))
     print(json.dumps(found))

@@ -138,7 +138,7 @@ def assert_like_torch(family, function, *inputs, like=None, ours=True, second=Tr
     Outputs and gradients have torch's types, strides and NaNs, autograd keeps no input or output that torch's does not,
     and the inputs stay as they were. `ours` is whether C must have run.
     """
-    families = [family] if isinstance(family, str) else family
+    families = family.split() if isinstance(family, str) else family
     module = import_module(f"cpulaunch._hook.fast.{families[0]}")
     tolerance = getattr(module, "TOLERANCE", self_check.TOLERANCE) if tolerance is None else tolerance
     exact = derivatives(like or function, inputs, torch.float64, second)
@@ -151,7 +151,7 @@ def assert_like_torch(family, function, *inputs, like=None, ours=True, second=Tr
             warnings.filterwarnings("error", ".*autograd")
             got = derivatives(_leaving_inputs_alone(function), inputs, None, second)
             assert ours is None or bool(calls) == ours, f"C was called so often: {calls}"
-            assert path != LIBRARIES[0] or kept_by_autograd(function, inputs) <= kept
+            assert path != LIBRARIES[0] or not (more := kept_by_autograd(function, inputs) - kept), f"keeps {more} too"
         self_check.compare(got, torchs, exact, tolerance, laid_out=("output " if not like else "output 0", "gradient"))
 
 
@@ -228,18 +228,26 @@ def _outcome(way, function, inputs):
         return type(error)
 
 
-def assert_unusual_calls_are_torchs(name, function, *inputs, but=()):
+def assert_unusual_calls_are_torchs(name, function, *inputs, but=(), ours=(), only=None):
     """Under each of UNUSUAL, the result is torch's to the last bit, or the same kind of error.
 
-    `but` names those that reach the operator as an ordinary call, and so may differ by rounding.
+    `but` names those that reach the operator as an ordinary call, and so may differ by rounding; all, if it is True.
+    `ours` names those that must give the very result of an ordinary call of ours.
     """
     failures = 0
     for title, way in UNUSUAL.items():
+        if only and title not in only:
+            continue
         expected = _outcome(way, function, inputs)
-        with installed(name):
+        with installed(*name.split()):
             got = _outcome(way, function, inputs)
+            if title in ours:
+                first = -inputs[0] if title == "a negated view" else inputs[0]
+                plain = _outcome(lambda f, *xs: f(*xs), function, (first, *inputs[1:]))
+                torch.testing.assert_close(listed(got)[0].as_subclass(torch.Tensor), plain, msg=title)
+                continue
         failures += isinstance(expected, type)
-        limit = 1e-5 if title in but else 0
+        limit = 1e-5 if but is True or title in but else 0
         if isinstance(expected, (type, list)):
             assert got == expected, title
         else:
@@ -253,7 +261,7 @@ def assert_unusual_calls_are_torchs(name, function, *inputs, but=()):
 def assert_batched_gradients_agree(name, function, *inputs):
     """`is_grads_batched` and vectorized Jacobians hand a backward pass tensors that have no memory of their own."""
     inputs = leaves(inputs, torch.float32)
-    with installed(name) as calls:
+    with installed(*name.split()) as calls:
         output = listed(function(*inputs))[0]
         noise = torch.randn(2, *output.shape)
         (batched,) = torch.autograd.grad(output, inputs[0], noise, retain_graph=True, is_grads_batched=True)
@@ -269,5 +277,5 @@ def assert_raises_as_torch(name, call):
             return type(raised), str(raised)
 
     expected = error()
-    with installed(name):
+    with installed(*name.split()):
         assert expected and error() == expected

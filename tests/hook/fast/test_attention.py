@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from cpulaunch._hook.fast import attention, native
-from tests.hook.fast import support
+from cpulaunch._hook.fast import attention, dropout, native
+from tests.hook.fast import support, test_dropout
 from tests.hook.fast.support import assert_close, assert_like_torch, installed, scattered, threads
 from tests.hook.fast.test_dropout import assert_independent
 
@@ -15,8 +15,9 @@ attend = F.scaled_dot_product_attention
 
 @pytest.fixture(autouse=True)
 def _small_calls_are_ours(monkeypatch):
-    for limit in ("FEWEST_QUERIES", "FEWEST_SCORES", "FEWEST_KEYS"):
+    for limit in ("SMALLEST", "FEWEST_QUERIES", "FEWEST_SCORES", "FEWEST_KEYS"):
         monkeypatch.setattr(attention, limit, 1)
+    monkeypatch.setattr(dropout, "_SMALLEST", 1)
     monkeypatch.setattr(native, "has_wide_vectors", lambda: True)
 
 
@@ -24,7 +25,7 @@ def factors_for(*shape, p):
     """Dropout's factors for scores of this shape: the output where all scores are equal and the values are one-hot."""
     *heads, queries, keys = shape
     values = torch.eye(keys).expand(*heads, keys, keys)
-    with installed("attention"):
+    with installed("attention", "dropout"):
         torch.manual_seed(0)
         return (attend(torch.zeros(*heads, queries, 1), values[..., :1], values, dropout_p=p) != 0) / (1 - p)
 
@@ -44,7 +45,7 @@ def check(q, k, v, mask=None, p=0.25, **options):
     def ours(q, k, v, mask=mask):
         return attend(q, k, v, mask, p, **options)
 
-    assert_like_torch("attention", ours, q, k, v, *learned, like=like)
+    assert_like_torch("attention dropout", ours, q, k, v, *learned, like=like)
 
 
 def inputs(batch=2, heads=3, queries=70, keys=45, width=20, value_width=None, key_heads=None):
@@ -98,7 +99,7 @@ def test_without_dropout():
 def test_sizes_at_which_torch_is_faster_are_torchs(monkeypatch):
     monkeypatch.undo()
     for sizes in [(), (1, 1, 130, 2048, 64)]:
-        assert_like_torch("attention", attend, *inputs(*sizes), ours=False, second=False)
+        assert_like_torch("attention dropout", attend, *inputs(*sizes), ours=False, second=False)
     assert_like_torch("attention", lambda *x: attend(*x, None, 1e-9), *inputs(queries=1), ours=False)
 
 
@@ -117,7 +118,7 @@ def test_rows_masked_by_the_lowest_float_attend_evenly():
 def test_large_scores_and_nan():
     q, k, v = inputs()
     q[0, 0, 5, 0] = math.nan
-    with installed("attention"):
+    with installed("attention", "dropout"):
         got = attend(q * 100, k, v, dropout_p=1e-9)
     assert_close(got, attend(q.double() * 100, k.double(), v.double(), dropout_p=1e-9), 1e-4)
     assert got.isnan().sum() == 20
@@ -131,13 +132,19 @@ def test_threads_change_nothing():
     assert torch.equal(factors, factors_for(2, 2, 150, 60, p=0.5))
 
 
-def test_other_processors():
-    factors = factors_for(2, 2, 70, 45, p=0.5)
-    for name in support.narrower_instructions():
-        with support.instructions(name):
-            check(*inputs(value_width=37), torch.randn(70, 45, requires_grad=True))
-            check(*inputs(1, 2, 90, 290, 32), is_causal=True)
-            assert torch.equal(factors_for(2, 2, 70, 45, p=0.5), factors)
+def test_the_mask_is_the_one_that_dropout_draws():
+    for shape in (2, 2, 70, 45), (1, 3, 9, 64):
+        assert torch.equal(factors_for(*shape, p=0.5), test_dropout.factors_for(torch.empty(shape), 0.5))
+
+
+def test_without_our_dropout_the_masks_stay_torchs():
+    assert_like_torch("attention", lambda *x: attend(*x, dropout_p=0.5), *inputs(), ours=False)
+
+
+def test_flat_sparse_and_offset_values():
+    for values in support.kinds_of_data(2, 3, 45, 20).values():
+        check(*inputs()[:2], values)
+        check(*inputs()[:2], values, p=0)
 
 
 def test_draws_are_independent():
@@ -153,20 +160,22 @@ def test_checkpointing_repeats_the_mask(reentrant):
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
         torch.manual_seed(0)
         x = torch.randn(2, 2, 20, 8, requires_grad=True)
-        with installed("attention"):
+        with installed("attention", "dropout"):
             run(x).sum().backward()
         gradients.append(x.grad)
     assert torch.equal(*gradients)
 
 
-def test_the_script_may_change_the_mask_and_the_output():
+def test_the_script_may_change_the_keys_the_mask_and_the_output():
     def changing(q, k, v):
         mask = torch.zeros(70, 45, dtype=q.dtype)
+        k = k * 1
         out = attend(q, k, v, mask, 1e-9)
+        k.zero_()
         mask[:, 0] = -math.inf
         return out.mul_(2)
 
-    assert_like_torch("attention", changing, *inputs())
+    assert_like_torch("attention dropout", changing, *inputs())
 
 
 def test_torchs_layers():
@@ -183,19 +192,24 @@ def test_torchs_layers():
     def alone(x, memory):
         return single.to(x.dtype)(x, memory, memory, padding, need_weights=False)[0]
 
-    assert_like_torch("attention", transformer, torch.randn(3, 12, 16), torch.randn(3, 7, 16))
-    assert_like_torch("attention", alone, torch.randn(5, 3, 16), torch.randn(12, 3, 7))
+    assert_like_torch("attention dropout", transformer, torch.randn(3, 12, 16), torch.randn(3, 7, 16))
+    assert_like_torch("attention dropout", alone, torch.randn(5, 3, 16), torch.randn(12, 3, 7))
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 5, 5, 4), (2, 2, 0, 5, 4), (2, 2, 5, 0, 4)])
 def test_empty_inputs_are_torchs(sizes):
-    assert_like_torch("attention", lambda *x: attend(*x, dropout_p=0.5), *inputs(*sizes), ours=False, second=False)
+    assert_like_torch(
+        "attention dropout", lambda *x: attend(*x, dropout_p=0.5), *inputs(*sizes), ours=False, second=False
+    )
 
 
 def test_unusual_calls_and_errors_are_torchs():
     q, k, v = inputs(1, 2, 9, 9, 4)
-    support.assert_unusual_calls_are_torchs("attention", lambda *x: attend(*x, dropout_p=0.5), q, k, v)
-    support.assert_batched_gradients_agree("attention", lambda *x: attend(*x, dropout_p=0.5), q, k, v)
+    same = ["a dispatch mode", "a subclass", "a negated view", "forward AD"]
+    dropping = lambda *x: attend(*x, dropout_p=0.5)  # noqa: E731
+    support.assert_unusual_calls_are_torchs("attention", dropping, q, k, v)
+    support.assert_unusual_calls_are_torchs("attention dropout", dropping, q, k, v, ours=same, only=same)
+    support.assert_batched_gradients_agree("attention dropout", lambda *x: attend(*x, dropout_p=0.5), q, k, v)
     for bad in [
         (q, k[..., :3], v, None, 0.5),
         (q, k, v[:, :, :8], None, 0.5),
@@ -205,7 +219,7 @@ def test_unusual_calls_and_errors_are_torchs():
         (q, k.double(), v, None, 0.5),
         (*inputs(heads=4, key_heads=2), None, 0.5),
     ]:
-        support.assert_raises_as_torch("attention", lambda bad=bad: attend(*bad))
+        support.assert_raises_as_torch("attention dropout", lambda bad=bad: attend(*bad))
 
 
 def test_large_projections_are_made_apart():
@@ -219,8 +233,8 @@ def test_large_projections_are_made_apart():
         return run(run(x, x, x), memory, memory)
 
     x, memory = torch.randn(2, 64, 8, 64)
-    assert_like_torch("attention", twice, x, memory, *(torch.randn(w.shape) / 8 for w in weights), ours=None)
-    with installed("attention"):
+    assert_like_torch("attention dropout", twice, x, memory, *(torch.randn(w.shape) / 8 for w in weights), ours=None)
+    with installed("attention", "dropout"):
         assert F._in_projection_packed(x, x, x, weights[0])[1].untyped_storage().nbytes() == 4 * x.numel()
         expected = module(x, x, x)[0]
         assert_close(torch.jit.script(F._in_projection_packed)(x, x, x, weights[0])[2], x @ weights[0][128:].T)

@@ -17,6 +17,6 @@ def test_models_learn_real_data_as_well_under_fast(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     fast, plain = json.loads(done.stdout), convergence.results(path)
-    assert {"attention", "dropout", "gelu", "rnn", "softmax"} <= set(fast["libraries"])
+    assert {"attention", "dropout", "gelu", "rnn", "softmax"} <= set(fast["ran"])
     assert fast["digits"] > 0.93 and fast["digits"] == pytest.approx(plain["digits"], abs=0.03)
     assert fast["text"] < 0.85 and fast["text"] == pytest.approx(plain["text"], abs=0.01)

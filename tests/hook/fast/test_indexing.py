@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.hook.fast import support
 from tests.hook.fast.support import assert_like_torch, installed, scattered, threads
@@ -45,22 +46,22 @@ def test_gradients_of_selected_rows():
 def test_the_sums_are_torchs_to_the_last_bit_on_any_threads():
     for target, index, source in (inputs(37, rows=7), inputs(count=70_000)):
         expected = target.index_add(0, index, source)
-        for context in [threads(5), *map(support.instructions, support.narrower_instructions())]:
-            with installed("indexing") as loaded, context:
-                assert torch.equal(target.index_add(0, index, source), expected) and loaded
+        for context in [threads(5), *map(support.using, support.LIBRARIES)]:
+            with context, installed("indexing") as calls:
+                assert torch.equal(target.index_add(0, index, source), expected) and calls
 
 
 def test_a_write_is_counted_and_seen_through_views():
     target, index, source = inputs(37)
     expected, row, version = target.index_add(0, index, source), target[3], target._version
-    with installed("indexing") as loaded:
+    with installed("indexing") as calls:
         assert target.index_add_(0, index, source) is target
-    assert loaded and target._version > version and torch.equal(row, expected[3])
+    assert calls and target._version > version and torch.equal(row, expected[3])
 
 
 @pytest.mark.parametrize("name", ["index_add", "scatter_add_"])
 def test_unusual_calls_are_torchs(name):
-    support.assert_unusual_calls_are_torchs("indexing", SUMS[name], *inputs(37), but=["func.grad", "vmap"])
+    support.assert_unusual_calls_are_torchs("indexing", SUMS[name], *inputs(37), but=True)
 
 
 @each_sum
@@ -74,3 +75,37 @@ def test_forbidden_writes_are_torchs():
     target, index, source = inputs(37)
     support.assert_raises_as_torch("indexing", lambda: source.index_add_(0, index, source))
     support.assert_raises_as_torch("indexing", lambda: target.requires_grad_().index_add_(0, index, source))
+
+
+def embed(weight, tokens, **options):
+    return F.embedding(tokens, weight, **options).square()
+
+
+def table_and_tokens():
+    return torch.randn(50, 37), torch.randint(50, (7, 151))
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"padding_idx": -1}, {"scale_grad_by_freq": True}])
+def test_options_of_embeddings(options):
+    ours = "scale_grad_by_freq" not in options
+    assert_like_torch("indexing", lambda *both: embed(*both, **options), *table_and_tokens(), ours=ours)
+
+
+def test_odd_tokens():
+    weight, tokens = table_and_tokens()
+    assert_like_torch("indexing", embed, scattered(weight), scattered(tokens))
+    assert_like_torch("indexing", embed, weight, tokens[:1].expand(9, -1))
+    for odd in tokens.int(), tokens[:0], tokens[0, 0]:
+        assert_like_torch("indexing", embed, weight, odd, ours=False, second=False)
+
+
+def test_an_embeddings_sums_are_torchs_to_the_last_bit():
+    given = table_and_tokens()
+    expected = support.derivatives(embed, given, second=False)["gradient 0"]
+    with installed("indexing"), threads(3):
+        assert torch.equal(support.derivatives(embed, given, second=False)["gradient 0"], expected)
+
+
+def test_unusual_embeddings_are_torchs():
+    support.assert_unusual_calls_are_torchs("indexing", embed, *table_and_tokens())
+    support.assert_batched_gradients_agree("indexing", embed, *table_and_tokens())

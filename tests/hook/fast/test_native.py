@@ -1,6 +1,8 @@
+"""The library's build, its prototypes, and the gates before the kernels."""
+
+import ctypes
 import multiprocessing
-import os
-import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,82 +12,85 @@ import torch
 import torch.nn.functional as F
 
 from cpulaunch import build_kernels
-from cpulaunch._hook.fast import build, native, streams
+from cpulaunch._hook.core import library
+from cpulaunch._hook.fast import native, operators, streams
+from cpulaunch.native import build
 from tests.hook.fast import support
-from tests.hook.fast.support import installed, threads
-
-SOURCE = """
-#include <omp.h>
-#include <stdint.h>
-void fill(float *out, int64_t whole, double part, const int64_t *list, const float *none) {
-    out[0] = whole + part + list[1] + !none;
-#pragma omp parallel
-    out[1] = omp_get_num_threads();
-}
-"""
+from tests.hook.fast.support import LIBRARIES, installed, threads
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    (tmp_path / "probe.c").write_text(SOURCE)
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
-    monkeypatch.setattr(native, "_libraries", {})
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
-    return tmp_path / "a cache" / "cpulaunch" / "kernels"
+def test_a_library_needs_no_other_so_that_it_suits_any_node():
+    assert "NEEDED" not in subprocess.check_output(["readelf", "-d", LIBRARIES[0]], text=True)
 
 
-def filled(library):
-    out = torch.zeros(2)
-    library.fill(out, 100, 0.5, (0, 10), None)
-    return out.tolist()
+def test_a_call_is_held_against_its_prototype():
+    x = torch.ones(4)
+    with pytest.raises(TypeError, match="gelu takes 4 arguments, not 5"):
+        native.gelu(0, x, x, 4, 1)
+    with pytest.raises(ctypes.ArgumentError, match="float64 was passed for a float"):
+        native.gelu(0, x.double(), x, 4)
+    with pytest.raises(TypeError, match="has the fields"):
+        native.Heads(rows=1)
 
 
-def test_c_gets_its_arguments_and_torchs_threads(cache):
-    library = native.load("probe")
-    with threads(3), ThreadPoolExecutor(1) as pool:
-        assert filled(library) == pool.submit(filled, library).result() == [111.5, 3]
-    [built] = cache.glob("*/*")
-    assert "NEEDED" not in subprocess.run(["readelf", "-d", built], capture_output=True, text=True, check=True).stdout
+def test_scratch_memory_that_cannot_be_had_is_an_error_like_torchs():
+    sizes = {"batch": 1, "heads": 1, "key_heads": 1, "queries": 1, "keys": 1 << 50}
+    if "asan" not in LIBRARIES[0]:  # which ends the process instead
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            native.attention(native.Attention(**sizes))
 
 
-def test_many_ranks_that_build_at_once_leave_one_library(cache, tmp_path):
-    code = f"""from cpulaunch._hook.fast import build
-build.SOURCES = build.Path({str(tmp_path)!r})
-print(build.library("probe", "DEFAULT", build.cache_folder()))"""
-    ranks = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(6)]
-    [path] = {rank.communicate()[0].strip() for rank in ranks}
-    assert filled(native.Library(path))[0] == 111.5
-    assert list(map(str, cache.glob("*/*"))) == [path] and len(os.listdir(cache)) == 1
+def test_a_library_of_other_sources_is_refused(monkeypatch):
+    monkeypatch.setattr(native, "_sources", {"new.c": ""})
+    with pytest.raises(OSError, match="older than its sources.*build_kernels"):
+        native.load()
 
 
-def test_a_node_without_a_compiler_uses_what_another_has_built(cache, monkeypatch, tmp_path, capsys):
-    build_kernels.main()
-    assert str(cache) in capsys.readouterr().out
-    monkeypatch.setenv("PATH", "")
-    assert filled(native.load("probe"))[0] == 111.5
-    (tmp_path / "new.h").write_text("/* as after an upgrade */")
-    with pytest.raises(SystemExit, match="no gcc on PATH"):
+def test_gcc_7_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "gcc").write_text("#!/bin/sh\necho '#define __GNUC__ 7'")
+    (tmp_path / "gcc").chmod(0o755)
+    real = shutil.which("gcc")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(SystemExit, match=f"{library.FOLDER}: there is no gcc 8 or newer"):
         build_kernels.main()
+    (tmp_path / "gcc-12").symlink_to(real)
+    assert build.find_compiler() == ["gcc-12"]
 
 
-def test_a_cache_that_cannot_be_written_or_read_only_costs_time(cache, monkeypatch, tmp_path):
-    build.library("probe", torch.backends.cpu.get_cpu_capability(), cache).write_text("damaged")
-    assert filled(native.load("probe"))[0] == 111.5
-    native._libraries.clear()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "probe.c"))
-    assert filled(native.load("probe"))[0] == 111.5
+def frames_during(call):
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return frames[1:]
 
 
-@pytest.mark.parametrize(("path", "cause"), [("", "no gcc on PATH"), (os.environ["PATH"], "gcc failed: .*too old")])
-def test_without_its_c_an_operator_is_torchs_and_one_line_says_so(cache, monkeypatch, capfd, tmp_path, path, cause):
-    (tmp_path / "gelu.c").write_text("#error too old")
-    monkeypatch.setenv("PATH", path)
-    monkeypatch.setattr(native.notices, "_told", set())
-    x = torch.randn(70_000)
+def test_a_call_that_is_left_to_torch_runs_no_python():
+    small, large, double = torch.ones(9, 9), torch.ones(300, 300), torch.ones(300, 300).double()
+    with installed("gelu", "dropout", "transposes"):
+        assert (
+            frames_during(lambda: (F.gelu(small), F.gelu(double), torch.dropout(small, 0.5, True), large.clone())) == []
+        )
+        assert "_gelu" in frames_during(lambda: F.gelu(large))
+
+
+def test_without_gates_the_kernels_still_run(monkeypatch):
+    monkeypatch.setattr(operators, "gated", False)
+    support.assert_like_torch("gelu", lambda x: (F.gelu(x), F.gelu(x[0])), torch.randn(300, 300))
+
+
+def test_a_fault_in_our_python_costs_one_line(monkeypatch, capfd):
+    x = torch.randn(300, 300)
     expected = F.gelu(x)
+    monkeypatch.setattr(operators.notices, "_told", set())
     with installed("gelu"):
+        monkeypatch.setattr(native, "gelu", None, raising=False)
         assert torch.equal(F.gelu(x), expected) and torch.equal(F.gelu(x), expected)
-    assert re.fullmatch(f"cpulaunch: --fast goes on without its C code.*{cause}.*\n", capfd.readouterr().err)
+        monkeypatch.undo()
+    assert capfd.readouterr().err.count("leaves some calls of aten::gelu to torch (TypeError") == 1
 
 
 def test_threads_at_once_and_a_forked_worker_get_the_same_numbers():
@@ -101,7 +106,7 @@ def test_threads_at_once_and_a_forked_worker_get_the_same_numbers():
         torch.set_num_threads(1)  # as a DataLoader's worker does
         support.assert_close(torch.from_numpy(step()), expected)
 
-    with installed("rnn", "dropout", "gelu", "attention") as loaded:
+    with installed("rnn", "dropout", "gelu", "attention") as calls:
         expected = torch.from_numpy(step())
         with threads(2), ThreadPoolExecutor(2) as pool:
             for got in [*pool.map(step, range(4)), step()]:
@@ -109,26 +114,4 @@ def test_threads_at_once_and_a_forked_worker_get_the_same_numbers():
         worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
         worker.start()
         worker.join()
-    assert worker.exitcode == 0 and set(loaded) == {"rnn", "dropout", "gelu", "attention"}
-
-
-def threefry(counter, key, rounds):
-    turns = [(10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20)]
-    key = [*key, 0x1BD11BDA ^ key[0] ^ key[1] ^ key[2] ^ key[3]]
-    x = [(word + part) % 2**32 for word, part in zip(counter, key)]
-    for done in range(1, rounds + 1):
-        for a, b, bits in zip((0, 2), (1, 3) if done % 2 else (3, 1), turns[(done - 1) % 8]):
-            x[a] = (x[a] + x[b]) % 2**32
-            x[b] = (x[b] << bits | x[b] >> 32 - bits) % 2**32 ^ x[a]
-        if done % 4 == 0:
-            x = [(x[i] + key[(done // 4 + i) % 5] + (i == 3) * done // 4) % 2**32 for i in range(4)]
-    return x
-
-
-def test_the_generator_is_threefry():
-    assert threefry([0] * 4, [0] * 4, 13) == [0x531C7E4F, 0x39491EE5, 0x2C855A92, 0x3D6ABF9A]  # Random123's own answer
-    with installed("dropout"), streams.seeded_by(lambda: 5 << 32 | 7):
-        kept = F.dropout(torch.ones(3, 8, 16)) != 0
-    for lane in range(16):
-        words = threefry([lane, 0, 2, 0], [7, 5, 0, 0], 12)
-        assert kept[2, :, lane].tolist() == [not word >> bit & 1 for bit in (31, 15) for word in words]
+    assert worker.exitcode == 0 and set(calls) > {"rnn", "dropout", "gelu", "attention"}

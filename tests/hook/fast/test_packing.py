@@ -25,12 +25,12 @@ def round_trip(x, batch_first=False, **options):
 @pytest.mark.parametrize("options", [{}, {"padding_value": -2.5, "total_length": 14}, {"batch_first": True}])
 def test_it_is_torchs(features, options):
     x = scattered(torch.randn(*((5, 12) if "batch_first" in options else (12, 5)), *features))
-    assert_like_torch("rnn", lambda x: round_trip(x, **options), x, ours=None)
+    assert_like_torch("packing", lambda x: round_trip(x, **options), x, ours=None)
 
 
 def test_it_is_one_copy():
     data, sizes = torch.randn(45, 3, requires_grad=True), torch.arange(9, 0, -1)
-    with installed("rnn"):
+    with installed("packing"):
         padded = pad_packed_sequence(PackedSequence(data, sizes))[0]
     assert "IndexCopy" in padded.grad_fn.next_functions[0][0].name()
 
@@ -41,6 +41,6 @@ def test_unusual_calls_and_errors_are_torchs():
     def pad(data, sizes=sizes, steps=9):
         return torch._pad_packed_sequence(data, sizes, False, 0.0, steps)[0]
 
-    support.assert_unusual_calls_are_torchs("rnn", pad, torch.randn(45, 3))
+    support.assert_unusual_calls_are_torchs("packing", pad, torch.randn(45, 3))
     for bad in [(torch.ones(44, 3),), (torch.ones(45, 3), sizes.flip(0)), (torch.ones(45, 3), sizes, 8)]:
-        support.assert_raises_as_torch("rnn", lambda bad=bad: pad(*bad))
+        support.assert_raises_as_torch("packing", lambda bad=bad: pad(*bad))

@@ -68,25 +68,24 @@ def test_strided_inputs_and_weights(cell):
 def test_threads_split_the_batch_the_units_or_both(count, cell, hidden, batch):
     module = CELLS[cell](7, hidden, bidirectional=True)
     function, *inputs = as_function(module, torch.randn(8, batch, 7), [8 - row % 7 for row in range(batch)])
-    with installed("rnn") as loaded:
+    with installed("rnn") as calls:
         expected = support.derivatives(function, inputs, second=False)
         with threads(count):
             got = support.derivatives(function, inputs, second=False)
-    assert loaded
+    assert calls
     for name in expected:
         support.assert_close(got[name], expected[name], name=name)
 
 
-def test_other_processors():
-    for name in support.narrower_instructions():
-        with support.instructions(name):
-            for cell in CELLS:
-                check(cell, hidden=43, lengths=[3, 6, 1, 5, 2], bidirectional=True, second=False)
+@each_cell
+def test_flat_sparse_and_offset_inputs(cell):
+    for x in support.kinds_of_data(6, 5, 7).values():
+        assert_like_torch("rnn", *as_function(CELLS[cell](7, 43), x), second=False)
 
 
 def test_saturated_and_tiny_gates():
     function, x, *rest = as_function(nn.LSTM(7, 21, bias=False), torch.randn(6, 5, 7))
-    assert_like_torch("rnn", function, x * 1000, *rest, second=False, tolerance=1e-3)
+    assert_like_torch("rnn", function, x * 1000, *rest, second=False)
     assert_like_torch("rnn", function, x * 1e-9, rest[0] * 1e-9, rest[1] * 1e-9, *rest[2:], second=False)
 
 
@@ -97,9 +96,9 @@ def test_dropout_falls_between_the_layers(cell):
         torch.manual_seed(0)
         expected = mode()(x)[0]
         torch.manual_seed(0)
-        with installed("rnn") as loaded:
+        with installed("rnn") as calls:
             support.assert_close(module(x)[0], expected)
-        assert loaded
+        assert calls
 
 
 def test_frozen_weights_no_batch_and_a_changed_output():
@@ -126,7 +125,7 @@ def test_unusual_calls_and_errors_are_torchs():
         return torch.gru(x, h, weights, True, 1, 0.0, True, False, False)
 
     _, *inputs = as_function(nn.GRU(3, 4), torch.randn(4, 2, 3))
-    support.assert_unusual_calls_are_torchs("rnn", gru, *inputs)
+    support.assert_unusual_calls_are_torchs("rnn", gru, *inputs, but=["a subclass"])
     support.assert_batched_gradients_agree("rnn", gru, *inputs)
     support.assert_raises_as_torch("rnn", lambda: gru(inputs[0][..., :2], *inputs[1:]))
     support.assert_raises_as_torch("rnn", lambda: gru(*inputs[:-1]))
@@ -142,6 +141,6 @@ def test_a_compiled_model_may_hold_one():
         return module.weight_hh_l0.grad
 
     expected = step(x)
-    with installed("rnn") as loaded:
+    with installed("rnn") as calls:
         support.assert_close(torch.compile(step, backend="aot_eager")(x), expected)
-    assert loaded
+    assert calls

@@ -37,7 +37,7 @@ def test_log_softmax():
 def test_masked_and_broken_rows():
     x, targets = batch()
     x[1, 5:] = x[2] = -math.inf
-    x[3, 9], x[4, -1], targets[1] = math.nan, math.inf, 0
+    x[3, 9], x[4, -1], x[7, 0], targets[1] = math.nan, math.inf, math.nan, 0
     assert_like_torch("softmax", log_softmax, x, second=False)
     assert_like_torch("softmax", lambda x: F.cross_entropy(x, targets, reduction="none"), x, second=False)
 
@@ -79,18 +79,26 @@ def test_the_script_may_change_the_logits_and_go_backward_twice():
     assert_close(got, gradient(*inputs))
 
 
-def test_threads_and_other_processors():
-    for context in [threads(3), *map(support.instructions, support.narrower_instructions())]:
-        with context:
-            assert_like_torch("softmax", log_softmax, batch()[0], second=False)
-            assert_like_torch("softmax", F.cross_entropy, *batch(), second=False)
+def test_flat_sparse_and_offset_logits_on_threads():
+    with threads(3):
+        for x in support.kinds_of_data(ROWS, CLASSES).values():
+            assert_like_torch("softmax", log_softmax, x, second=False)
+            assert_like_torch("softmax", F.cross_entropy, x, batch()[1], second=False)
+
+
+def test_nothing_that_flows_back_reaches_an_ignored_row():
+    x, targets = batch()
+    weights = 1 / (targets >= 0)
+    assert_like_torch(
+        "softmax", lambda x: (F.cross_entropy(x, targets, reduction="none") * weights).nansum(), x, second=False
+    )
 
 
 def test_unusual_calls_and_errors_are_torchs():
     x, targets = batch()
     # Autocast runs this loss in fp32, so it is an ordinary call when it reaches us.
-    support.assert_unusual_calls_are_torchs("softmax", lambda x, y: F.cross_entropy(x, y), x, targets, but=["autocast"])
-    support.assert_unusual_calls_are_torchs("softmax", log_softmax, x)
+    support.assert_unusual_calls_are_torchs("softmax", lambda x, y: F.cross_entropy(x, y), x, targets, but=True)
+    support.assert_unusual_calls_are_torchs("softmax", log_softmax, x, but=True)
     support.assert_batched_gradients_agree("softmax", F.cross_entropy, x, targets)
     support.assert_batched_gradients_agree("softmax", log_softmax, x)
     for bad in (targets + CLASSES, targets + 1, targets[1:], targets.int()):

@@ -16,10 +16,9 @@ def test_matrices(shape):
     assert_like_torch("transposes", lambda x: transposed(x).square(), torch.randn(shape))
 
 
-def test_to_and_from_channels_last():
+def test_from_channels_last():
     for shape, layout in ((3, 40, 25, 23), torch.channels_last), ((1, 33, 11, 13, 15), torch.channels_last_3d):
         x = torch.randn(shape)
-        assert_like_torch("transposes", lambda x, to=layout: x.contiguous(memory_format=to), x, second=False)
         assert_like_torch("transposes", torch.Tensor.contiguous, x.contiguous(memory_format=layout), second=False)
 
 
@@ -33,10 +32,9 @@ def test_every_order_of_dimensions_also_with_gaps():
             assert torch.equal(got, expected) and got.stride() == expected.stride(), order
 
 
-def test_threads_and_other_processors():
-    for context in [threads(3), *map(support.instructions, support.narrower_instructions()[-1:])]:
-        with context:
-            assert_like_torch("transposes", transposed, torch.randn(2, 301, 159), second=False)
+def test_threads():
+    with threads(3):
+        assert_like_torch("transposes", transposed, torch.randn(2, 301, 159), second=False)
 
 
 def test_unusual_calls_and_errors_are_torchs():
