@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -37,7 +38,7 @@ TRAINS = """
 @pytest.fixture(params=["old", "new"])
 def run(request, launch, monkeypatch):
     """Like `launch`, with the launcher and the script both in that environment."""
-    python = conda.environment(request.param) / "bin/python"
+    python = sys.executable if request.param == "own" else conda.environment(request.param) / "bin/python"
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning beside other tests would waste most of the time
 
     def start(*words, command=(python, "-m", "cpulaunch"), **options):
@@ -69,8 +70,59 @@ def test_thread_variables_are_defaults(run):
 def test_fast_ranks_under_the_watcher(run, tmp_path):
     job = run("--fast", "--ddp", 2, "--watch", "--report", "report.json", "job.py", script=TRAINS)
     assert len(assert_learns(job)) == len(assert_learns(job, "losses1")) == 30
-    assert ("is older than 2.4" in job.err) == (run.pair == "old")
+    assert ("is older than 2.5" in job.err) == (run.pair == "old")
     assert "verdict" in job.err and json.loads((tmp_path / "report.json").read_text())
+
+
+# Large enough for every family to act.
+REACHES_THE_KERNELS = """
+    import torch
+    from torch import nn
+    from torch.nn import functional as F
+    torch.manual_seed(0)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.images = nn.Sequential(
+                nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.SiLU(), nn.Conv2d(32, 32, 3), nn.MaxPool2d(4)
+            )
+            self.attention = nn.TransformerEncoderLayer(32, 2, 256, 0.1, "gelu", batch_first=True)
+            self.sequence, self.head = nn.GRU(32, 32, batch_first=True), nn.Linear(32, 2)
+
+        def forward(self, x):
+            return self.head(self.sequence(self.attention(self.images(x).flatten(2).mT))[0].mean(1))
+
+    model = Net()
+    if "WORLD_SIZE" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer, labels, losses = torch.optim.AdamW(model.parameters(), 0.01), torch.arange(8) % 2, []
+    images = torch.randn(8, 3, 32, 32) + labels[:, None, None, None]
+    for _ in range(12):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        losses.append(loss.item())
+    report(f"losses{RANK}", losses)
+    report("ran", list(sys.modules["_cpulaunch_hook.fast.operators"].ran))
+    report("torch", [int(part) for part in torch.__version__.split(".")[:2]])
+    if "WORLD_SIZE" in os.environ:
+        torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("flags", [["--ddp", 2], ["--split", 2]], ids=["ddp", "split"])
+@pytest.mark.parametrize("run", ["oldest-fast", "own", "newest"], indirect=True)
+def test_every_family_is_on_with_ranks_and_with_shards(run, flags):
+    job = run("--fast", *flags, "job.py", script=REACHES_THE_KERNELS)
+    assert_learns(job)
+    assert {"dropout", "gelu", "rnn", "attention", "optimizers", "clipping"} <= set(job.value("ran"))
+    said = job.err.splitlines()[1:]
+    assert not [line for line in said if "--fast " in line], said
+    assert any("--split" in line for line in said) == ("--split" in flags and job.value("torch") < [2, 10]), said
 
 
 def test_an_elastic_c10d_rendezvous(run):

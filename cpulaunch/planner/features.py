@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from cpulaunch._hook.core.torch_internals import OLDEST
+from cpulaunch._hook.defaults.precision import onednn_allows
 from cpulaunch._hook.fast.families import families_for
 from cpulaunch.errors import UserError
 from cpulaunch.model import Machine, Note, Share, Situation
@@ -35,8 +36,8 @@ def plan_features(settings: Settings, situation: Situation, share: Share) -> tup
     return features, notes
 
 
-def has_bf16(machine: Machine) -> bool:
-    return "bf16" in machine.isa
+def has_bf16(situation: Situation) -> bool:
+    return "bf16" in situation.machine.isa and onednn_allows("bfloat16", situation.environ)
 
 
 def holds_mkl_back(machine: Machine) -> bool:
@@ -52,9 +53,9 @@ def auto_workers(share: Share) -> int:
 
 def _accelerations(settings: Settings, situation: Situation, notes: list[Note]) -> list[str]:
     names = ["fast"] * settings.fast + list(settings.accelerations)
-    if settings.bf16 and not has_bf16(situation.machine):
+    if settings.bf16 and not has_bf16(situation):
         names.remove("bf16")
-        text = "--bf16: this CPU has no bf16 instructions and would be slower, so the job stays in fp32"
+        text = "--bf16: torch has no bf16 instructions here and would be slower, so the job stays in fp32"
         notes.append(Note("no-bf16", text, warning=True))
     has_ranks = settings.ddp is not None or situation.outer
     if situation.machine.system != "linux" or not (has_ranks or settings.shm_allreduce):  # a script may spawn its own

@@ -109,9 +109,9 @@ def _accelerations(job: Job, parts: Collection[str], traits: Mapping[str, Any]) 
             yield Candidate(part, True, 0.06 if part == "channels_last" else 0.01)
     if shutil.which(job.environ.get("CXX") or _COMPILER, path=job.environ.get("PATH")):
         yield Candidate("compile", True, 0.015, _COMPILE_COST)
-    if has_bf16(job.situation.machine):
+    if has_bf16(job.situation):
         yield Candidate("bf16", True, 0.4)
-    yield Candidate("int16", True, 0.1 if has_bf16(job.situation.machine) else 0.25)
+    yield Candidate("int16", True, 0.1 if has_bf16(job.situation) else 0.25)
     yield Candidate("flush_denormals", True, 0.03)
     has_ipex = any(os.path.isdir(f"{folder}/intel_extension_for_pytorch") for folder in runtime.site_dirs)
     if has_ipex and (runtime.torch_version or "").startswith(IPEX_TORCH + "."):

@@ -82,8 +82,10 @@ def _layers(
     for layer in range(layers):
         if layer and train and p:
             x = torch.dropout(x, p, True)
-        first = [state.narrow(0, layer * shape.directions, shape.directions) for state in states]
-        x, *ends = _Layer.apply(shape, x.contiguous(), *first, *weights[layer * each : (layer + 1) * each])
+        first = [state.narrow(0, layer * shape.directions, shape.directions).contiguous() for state in states]
+        # The layer keeps its biases for second derivatives. torch does not, and so lets a script change them.
+        own = [weight if weight.dim() == 2 else weight.clone() for weight in weights[layer * each : (layer + 1) * each]]
+        x, *ends = _Layer.apply(shape, x.contiguous(), *first, *own)
         last.append(ends)
     return x, *map(torch.cat, zip(*last))
 

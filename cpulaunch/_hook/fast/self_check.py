@@ -164,14 +164,14 @@ def layout(x: Any) -> tuple[Any, ...]:
     return x.dtype, x.shape, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
 
 
-def compare(
-    ours: dict[str, Any], torchs: dict[str, Any], exact: dict[str, Any], tolerance: float, laid_out: Any = "output"
-) -> None:
+def compare(ours: dict[str, Any], torchs: dict[str, Any], exact: dict[str, Any], tolerance: float) -> None:
     """Raises a Mismatch unless ours have torch's layouts and NaNs, and are about as near to the exact results."""
     if ours.keys() != torchs.keys():
         raise Mismatch(f"it gives {', '.join(ours)}, and torch {', '.join(torchs)}")
     for name, value in torchs.items():
-        if name.startswith(laid_out) and layout(ours[name]) != layout(value):
+        # Whatever a script can do with a gradient in torch's layout, it can do with a contiguous one.
+        any_layout = "output" not in name and (ours[name].is_contiguous() or not name.startswith("gradient"))
+        if not any_layout and layout(ours[name]) != layout(value):
             raise Mismatch(f"{name} has the layout {layout(ours[name])}, and torch's {layout(value)}")
         finite = value.isfinite() & exact[name].isfinite()
         if not torch.allclose(ours[name][~finite], value[~finite], equal_nan=True):

@@ -7,10 +7,10 @@ import pytest
 def pytest_collection_modifyitems(items):
     """scripts/check_native.py runs these again with other builds. Calls that are left to torch would show nothing."""
     for item in items:
-        if Path(__file__).parent in item.path.parents and "launch" not in item.fixturenames:
-            if not any(word in item.name for word in ("unusual", "compile", "independent")):  # noqa: SIM102
-                if hasattr(item.module, "installed") or hasattr(item.module, "assert_like_torch"):
-                    item.add_marker(pytest.mark.kernels)
+        in_process = Path(__file__).parent in item.path.parents and "launch" not in item.fixturenames
+        slow = any(word in item.name for word in ("unusual", "compile", "independent"))
+        if in_process and not slow and {"installed", "assert_like_torch"} & set(vars(item.module)):
+            item.add_marker(pytest.mark.kernels)
 
 
 @pytest.fixture(autouse=True)

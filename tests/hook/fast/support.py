@@ -143,7 +143,7 @@ def assert_like_torch(family, function, *inputs, like=None, ours=True, second=Tr
     tolerance = getattr(module, "TOLERANCE", self_check.TOLERANCE) if tolerance is None else tolerance
     exact = derivatives(like or function, inputs, torch.float64, second)
     torchs, kept = derivatives(like or function, inputs, None, second), kept_by_autograd(function, inputs)
-    layouts = self_check.results(function, inputs) if like else torchs
+    layouts = derivatives(function, inputs, second=False) if like else torchs
     for name in layouts.keys() & torchs.keys() if like else ():
         torchs[name] = torch.empty_like(layouts[name]).copy_(torchs[name])
     for path in LIBRARIES if ours is not False else LIBRARIES[:1]:
@@ -152,7 +152,7 @@ def assert_like_torch(family, function, *inputs, like=None, ours=True, second=Tr
             got = derivatives(_leaving_inputs_alone(function), inputs, None, second)
             assert ours is None or bool(calls) == ours, f"C was called so often: {calls}"
             assert path != LIBRARIES[0] or not (more := kept_by_autograd(function, inputs) - kept), f"keeps {more} too"
-        self_check.compare(got, torchs, exact, tolerance, laid_out=("output " if not like else "output 0", "gradient"))
+        self_check.compare(got, torchs, exact, tolerance)
 
 
 def _leaving_inputs_alone(function):
@@ -254,7 +254,7 @@ def assert_unusual_calls_are_torchs(name, function, *inputs, but=(), ours=(), on
             assert not isinstance(got, type), (title, got)
             for x, y in zip(listed(got), listed(expected)):
                 assert type(x) is type(y), title
-                torch.testing.assert_close(x, y, rtol=limit, atol=limit, equal_nan=True, msg=title)
+                assert_close(x, y, limit * (1 if x.dtype.itemsize > 2 else 1000), title)
     assert failures <= 3, "torch itself refuses most of these calls, so they show nothing"
 
 

@@ -38,14 +38,14 @@ def check(q, k, v, mask=None, p=0.25, **options):
     def like(q, k, v, mask=mask):
         one_hot = torch.eye(k.shape[-2], dtype=q.dtype).expand(*k.shape[:-1], -1)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+            mask = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else mask
             weights = attend(q, k, one_hot, mask, **options)
         return (weights * factors) @ v.repeat_interleave(q.shape[-3] // v.shape[-3], -3)
 
     def ours(q, k, v, mask=mask):
         return attend(q, k, v, mask, p, **options)
 
-    assert_like_torch("attention dropout", ours, q, k, v, *learned, like=like)
+    assert_like_torch("attention dropout", ours, q, k, v, *learned, like=like, second=bool(p or learned))  # as in torch
 
 
 def inputs(batch=2, heads=3, queries=70, keys=45, width=20, value_width=None, key_heads=None):

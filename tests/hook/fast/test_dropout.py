@@ -88,7 +88,7 @@ def test_dropped_infinities_become_nan_as_in_torch():
 
 def test_unusual_calls_and_errors():
     x = torch.randn(70, 70)
-    same = ["autocast", "a dispatch mode", "a subclass", "a negated view", "forward AD"]
+    same = ["autocast", "a dispatch mode", "a subclass", "a negated view", "forward AD", "torch.compile"]
     support.assert_unusual_calls_are_torchs("dropout", lambda x: F.dropout(x, 0.3), x, ours=same)
     support.assert_batched_gradients_agree("dropout", F.dropout, x)
     support.assert_raises_as_torch("dropout", lambda: torch.dropout(x, 1.5, True))

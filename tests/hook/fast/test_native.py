@@ -42,7 +42,7 @@ def test_scratch_memory_that_cannot_be_had_is_an_error_like_torchs():
 
 def test_a_library_of_other_sources_is_refused(monkeypatch):
     monkeypatch.setattr(native, "_sources", {"new.c": ""})
-    with pytest.raises(OSError, match="older than its sources.*build_kernels"):
+    with pytest.raises(OSError, match=r"older than its sources.*build_kernels"):
         native.load()
 
 
