@@ -164,6 +164,10 @@ class LoopView(NamedTuple):
     iterable: bool
     persistent: bool
     shard_seconds: tuple[float, ...] = ()  # each one's recent time for a pass, under --split
+    graph_nodes: int = 0  # of the first backward passes; 0 if none was seen
+    largest_tensor: int = 0  # elements, of their weights and results
+    slow_dtype: str = ""  # the 16-bit type of its products, if torch has no instructions for it
+    fast_families: tuple[str, ...] = ()  # of --fast, that have taken a call
 
 
 class RankView(NamedTuple):

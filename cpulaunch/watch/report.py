@@ -65,6 +65,7 @@ def _rank(job: WatchedJob, view: RankView) -> Json:
         "pid": view.pid,
         "plan": share._asdict() if share else None,
         "torch_threads": loop.threads if loop else None,
+        "fast_families": list(loop.fast_families) if loop else [],
         "threads": [
             {"name": t.name, "cpu": t.cpu, "mask": cpulist.render(t.mask), "demand": round(t.demand, 3)}
             for t in view.threads

@@ -6,6 +6,7 @@ import contextlib
 import math
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -72,13 +73,15 @@ def _worker_state(process: _Process, seconds: float) -> str:
     return "busy" if main.state == "R" else "idle"
 
 
-def _loop(counters: Counters) -> LoopView:
+def _loop(counters: Counters, families: Iterable[str]) -> LoopView:
     steps = int(counters.steps)
     kept = range(max(0, steps - RING_STEPS + 1), steps)  # the oldest may be half overwritten
     return LoopView(
         recent=tuple(tuple(counters.recent[step % RING_STEPS]) for step in kept),
         script_site=counters.script_site.decode(errors="replace"),
         shard_seconds=tuple(counters.shard_seconds[: counters.shards]),
+        slow_dtype=counters.slow_dtype.decode(errors="replace"),
+        fast_families=tuple(sorted(families)),
         **{name: getattr(counters, name) for name in GAUGES},
     )
 
@@ -89,6 +92,7 @@ class CounterFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._previous: dict[Path, Counters] = {}
+        self.families: dict[int, set[str]] = {}  # of --fast, that ran in each rank or its workers
 
     def collect(self) -> tuple[dict[int, Tally], dict[int, Counters]]:
         """What each rank counted since the last call, and each live process's counters by its id.
@@ -107,6 +111,8 @@ class CounterFolder:
                 if now.version == VERSION:
                     gain = Tally(**{name: getattr(now, name) - getattr(before, name) for name in SUMS})
                     gains[max(0, now.rank)] = gains.get(max(0, now.rank), Tally()) + gain
+                    ran = now.fast_families.decode(errors="replace").split()
+                    self.families.setdefault(max(0, now.rank), set()).update(ran)
                     live |= {} if ended else {path: now}
         self._previous = live
         return gains, {counters.pid: counters for counters in live.values()}
@@ -198,6 +204,7 @@ class Sampler:
         )
         mains = ((process, process.threads[0]) for process in members if process.is_worker)
         workers = (WorkerView(p.pid, _worker_state(p, seconds), main.cpu, main.mask) for p, main in mains)
+        families = self._counters.families.get(rank, ()) if self._counters else ()
         return RankView(
             rank=rank,
             ranks=ranks,
@@ -206,7 +213,7 @@ class Sampler:
             workers=tuple(workers),
             rss_bytes=trainer.threads[0].rss_bytes,
             bytes_by_node=self._bytes_by_node(trainer.pid, trainer.threads[0].rss_bytes),
-            loop=_loop(trainer.counters) if trainer.counters else None,
+            loop=_loop(trainer.counters, families) if trainer.counters else None,
             environ={name: trainer.environ[name] for name in _KEPT_VARIABLES if name in trainer.environ},
         )
 

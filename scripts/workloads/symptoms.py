@@ -212,6 +212,26 @@ def serial(model):
     return loop(lambda: burn(0.01))
 
 
+def train_mlp(width, dtype):
+    net = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)).to(dtype)
+    optimizer, inputs = torch.optim.Adam(net.parameters()), torch.randn(64, width, dtype=dtype)
+    while True:
+        optimizer.zero_grad()
+        net(inputs).square().mean().backward()
+        optimizer.step()
+        yield
+
+
+def tiny(model):
+    """A model too small for a second thread."""
+    return train_mlp(32, torch.float32)
+
+
+def bfloat16(model):
+    """16-bit weights. ONEDNN_MAX_CPU_ISA=AVX2 takes the instructions for them from a processor that has them."""
+    return train_mlp(384, torch.bfloat16)
+
+
 def job_cpus():
     return set().union(*(os.sched_getaffinity(int(tid)) for tid in os.listdir("/proc/self/task")))
 
@@ -221,7 +241,7 @@ SYMPTOMS = {
     for symptom in (
         *(healthy, starved, slow_storage, page_cache, stalls, restarts, idle_workers, many_workers),
         *(many_threads, inherited_mask, second_pool, straggler, even_ranks, page_faults, remote_memory),
-        *(sleepy_rank, script_threads, compute, serial),
+        *(sleepy_rank, script_threads, compute, serial, tiny, bfloat16),
     )
 }
 

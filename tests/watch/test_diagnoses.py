@@ -221,6 +221,7 @@ def random_history(chance):
     workers, outside = chance.choice([0, 1, 2, 4, 12, 40]), chance.random() < 0.2
     given = some(ddp=2, fast=True, threads=1, loader_cores=1, workers=workers, force_threads=True, affinity="none")
     loop = some(iterable=True, persistent=True, prefetch=chance.choice([8, 64]), threads=64)
+    loop |= some(slow_dtype="bfloat16") | {"graph_nodes": 5000, **(some(largest_tensor=9) or {"largest_tensor": 10**8})}
     loop |= {"script_threads": 64, "script_site": "train.py:1"} if "threads" in loop else {}
     job = {"has_ddp_code": "ddp" in given or chance.random() < 0.5, **some(cpu_quota=2, allocator="glibc")}
     uses = [random_second(chance, workers) for _ in range(2)]
@@ -269,6 +270,24 @@ def test_ranks_are_advised_only_to_a_script_with_ddp_code(tmp_path):
     (tmp_path / "ranks.py").write_text("import torch\ntorch.distributed.init_process_group()")
     shown = [_has_ddp_code(["python", name, "ranks.py"], str(tmp_path)) for name in ("plain.py", "ranks.py", "no.py")]
     assert shown == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("largest", "step", "threads", "expected"),
+    [
+        (200_000, 0.003, 96, {"tiny-model": "--threads 6"}),
+        (200_000, 0.003, 6, {}),  # The advice was followed, and is not taken back.
+        (4_000_000, 0.003, 96, {}),
+        (200_000, 0.2, 96, {}),  # The time goes to something that the graph does not show.
+    ],
+)
+def test_a_tiny_model_on_a_large_node(largest, step, threads, expected):
+    loop = {"threads": threads, "graph_nodes": 20, "largest_tensor": largest, "recent": ((step, 0.0),) * 9}
+    assert found(history(BIG, second(threads, steps=1 / step), **loop)) == expected
+
+
+def test_emulated_products_are_not_blamed_on_python():
+    assert found(history(SMALL, second(1.1), slow_dtype="float16")) == {"slow-precision": "--fast"}
 
 
 def test_a_slow_shard_is_named():

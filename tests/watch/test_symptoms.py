@@ -132,6 +132,19 @@ def test_serial_phase(watched):
     assert only(watched("serial"), "serial-phase")[1] == "--ddp 2"
 
 
+def test_a_tiny_model_and_the_families_of_fast_that_ran(watched):
+    report = watched("tiny", "--fast")
+    evidence, flags = only(report, "tiny-model")
+    assert ("2,048 elements" in evidence, flags) == (True, "--threads 1")
+    ran = report["ranks"][0]["fast_families"]
+    assert "optimizers" in ran and "convolution" not in ran and "optimizers" in report["notes"][-1]
+
+
+def test_16_bit_weights_without_the_instructions(watched):
+    evidence, flags = only(watched("bfloat16", steps=5, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}), "slow-precision")
+    assert ("bfloat16" in evidence, flags) == (True, "--fast")
+
+
 @pytest.fixture
 def small_quota():
     """A command prefix that enters a new cgroup, with a quota that even a busy machine lets a job use up."""

@@ -5,6 +5,7 @@ The job never waits for the watcher and never talks to it, so the watcher may be
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -13,11 +14,14 @@ from functools import cached_property
 from typing import Any
 
 from ..core import torch_internals as internals
+from ..core.graphs import results_of
 from ..core.patching import patch
 from ..core.safety import guarded
 from ..core.steps import on_backward, on_batch, on_step, progress
 from .clocks import FetchClock, StepClock
 from .counters import SITE_BYTES, Counters, new_counters
+
+_GRAPHS_MEASURED = 8  # A step may have several, as in a GAN.
 
 
 class _Process:
@@ -62,6 +66,15 @@ def install(config: dict[str, str]) -> None:
         else:
             _process.steps.backward_began()
 
+    def measure_graph(loss: Any) -> None:
+        if progress.backwards >= _GRAPHS_MEASURED:
+            stop_measuring()
+        if loss is not None and loss.is_cpu:
+            counters, sizes = _process.counters, [math.prod(result.shape) for _, result in results_of(loss)]
+            counters.graph_nodes = max(counters.graph_nodes, len(sizes))
+            counters.largest_tensor = max([counters.largest_tensor, *sizes])
+
+    stop_measuring = on_backward(measure_graph)
     on_step(count_step)
     on_batch(count_batch)
     stop_counting_backwards = on_backward(count_backward)

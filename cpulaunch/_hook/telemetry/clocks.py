@@ -10,6 +10,7 @@ from typing import Any
 
 from ..core.steps import progress
 from ..core.torch_internals import LoaderState
+from ..defaults import precision
 from .counters import MAX_SHARDS, RING_STEPS, STALL_SECONDS, Counters
 
 # More optimizer steps than this on one batch mean that no DataLoader feeds the loop.
@@ -17,6 +18,12 @@ _OPTIMIZERS_PER_BATCH = 8
 _SLOW_SECONDS = 0.002
 _GAUGE_SECONDS = 0.25
 _SHARD_MEMORY = 16  # passes
+_OPERATORS = __name__.rsplit(".", 2)[0] + ".fast.operators"
+
+
+def publish_families(counters: Counters) -> None:
+    if operators := sys.modules.get(_OPERATORS):  # importing it would load a part of --fast
+        counters.fast_families = " ".join(name for name, calls in list(operators.ran.items()) if calls).encode()
 
 
 class StepClock:
@@ -119,6 +126,8 @@ class StepClock:
         torch = sys.modules["torch"]
         self._counters.threads = torch.get_num_threads()
         self._counters.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._counters.slow_dtype = precision.slow_dtype.encode()
+        publish_families(self._counters)
 
 
 # Reading the queueing time takes system calls, so quick fetches are only sampled.
@@ -170,3 +179,5 @@ class FetchClock:
         counters.fetch_blocked_seconds += blocked
         counters.long_fetches += blocked >= STALL_SECONDS
         counters.fetches += 1
+        if counters.fetches == 1:  # a worker has no steps
+            publish_families(counters)

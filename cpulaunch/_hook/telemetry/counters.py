@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Mapping
 
-VERSION = 3
+VERSION = 4
 RING_STEPS, MAX_SHARDS, SITE_BYTES = 128, 64, 128
 STALL_SECONDS = 1.0  # a wait or a blocked fetch of at least this long is a stall
 
@@ -37,6 +37,7 @@ SUMS = (
 )
 # The fields of the same name in the watcher's LoopView.
 GAUGES = ("threads", "script_threads", "distributed", "workers", "prefetch", "iterable", "persistent")
+GAUGES += ("graph_nodes", "largest_tensor")
 _RANK_VARIABLES = ("LOCAL_RANK", "CPULAUNCH_INSTANCE", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
@@ -48,6 +49,8 @@ class Counters(ctypes.Structure):
         ("recent", ctypes.c_double * 2 * RING_STEPS),  # step n's seconds, and those spent waiting, at n % RING_STEPS
         ("shard_seconds", ctypes.c_double * MAX_SHARDS),  # each one's recent time for a pass, under --split
         ("script_site", ctypes.c_char * SITE_BYTES),  # FILE:LINE of the call of torch.set_num_threads
+        ("slow_dtype", ctypes.c_char * 16),
+        ("fast_families", ctypes.c_char * 512),  # those that have taken a call, with spaces between
     )
 
 

@@ -22,9 +22,10 @@ _EXCLUSIVE = (
     loader.stalls,
     loader.slow_storage,
     loader.starved,
+    hardware.tiny_model,
     hardware.idle_cores,
 )
-_INDEPENDENT = (loader.restarts, hardware.remote_memory, hardware.page_faults)
+_INDEPENDENT = (hardware.slow_precision, loader.restarts, hardware.remote_memory, hardware.page_faults)
 
 
 class Verdict(NamedTuple):
@@ -40,7 +41,7 @@ def judge(history: History, frames: list[Frame]) -> Verdict:
     views = [view for view in history.working_views.values() if view.rank in whole.ranks]
     too_few_steps = history.steps and whole.all_ranks.steps < MIN_STEPS * len(views)
     if whole.seconds < MIN_SECONDS or not views or too_few_steps:
-        return Verdict(False, whole, (), ())
+        return Verdict(False, whole, (), _fast_note(history))
     masks = [history.job.cpus_of(view) for view in views]
     ranks = [
         RankEvidence.over(frames, history.job, view, sharers=masks.count(mask)) for view, mask in zip(views, masks)
@@ -58,7 +59,7 @@ def judge(history: History, frames: list[Frame]) -> Verdict:
         finding._replace(flags="") if by_rank[finding.ranks[0]].already_has(finding.flags) else finding
         for finding in _in_agreement(list(by_code.values()))
     )
-    return Verdict(True, whole, findings, _notes(history, whole, ranks))
+    return Verdict(True, whole, findings, _notes(history, whole, ranks) + _fast_note(history))
 
 
 def _in_agreement(findings: list[Finding]) -> list[Finding]:
@@ -83,6 +84,13 @@ def _findings(seen: RankEvidence) -> list[Finding]:
     if not (cause and cause.workers):
         found.append(loader.idle_workers(seen))
     return [finding for finding in found if finding]
+
+
+def _fast_note(history: History) -> tuple[str, ...]:
+    loops = [view.loop for view in history.working_views.values() if view.loop]
+    if ran := sorted({family.replace("_", " ") for loop in loops for family in loop.fast_families}):
+        return (f"Families of --fast that ran: {', '.join(ran)}.",)
+    return ("None of the faster operators was seen to run.",) if history.steps and "--fast" in history.job.flags else ()
 
 
 def _notes(history: History, whole: Frame, ranks: list[RankEvidence]) -> tuple[str, ...]:

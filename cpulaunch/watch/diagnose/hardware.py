@@ -1,12 +1,13 @@
-"""Causes in how a rank uses CPUs and memory: thread counts, masks, quotas, remote pages and page faults."""
+"""Causes in how a rank uses CPUs and memory: thread counts, masks, quotas, data types, remote pages and page faults."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 
 from cpulaunch import cpulist
-from cpulaunch.formatting import counted, percent, size
+from cpulaunch.formatting import counted, percent, size, time_span
 from cpulaunch.libraries import install_hint
 from cpulaunch.watch.diagnose.evidence import WAITING, Finding, RankEvidence
 from cpulaunch.watch.frames import ratio
@@ -16,6 +17,9 @@ _BINDING = (
     "OpenMP binding (OMP_PROC_BIND, GOMP_CPU_AFFINITY, KMP_AFFINITY) or sched_setaffinity narrows the main "
     "thread, and what it starts later inherits that."
 )
+_GRAIN = 32768  # elements; torch gives a thread no fewer, as they would not pay for waking it
+# A step that takes longer does more than its graph shows, as with a frozen encoder.
+_TINY_STEP_SECONDS, _TINY_NODE_SECONDS = 0.005, 0.0002
 
 
 def _threads_flag(seen: RankEvidence, threads: int) -> str:
@@ -144,6 +148,45 @@ def throttled(seen: RankEvidence) -> Finding | None:
     return Finding("throttled", "A CFS quota throttles the job", evidence, advice, flags)
 
 
+def _is_tiny_for(seen: RankEvidence, threads: int) -> bool:
+    """Whether even the model's largest tensor has work for under half of so many threads."""
+    loop = seen.view.loop
+    if not (loop and loop.graph_nodes and loop.recent and seen.timed) or 2 * loop.largest_tensor >= _GRAIN * threads:
+        return False
+    step = statistics.median(seconds - waited for seconds, waited in loop.recent)
+    return step < max(_TINY_STEP_SECONDS, _TINY_NODE_SECONDS * loop.graph_nodes)
+
+
+def tiny_model(seen: RankEvidence) -> Finding | None:
+    """OpenMP's idle threads spin, so such a job seems to use its cores well."""
+    if not seen.view.loop or seen.threads < 2 or not _is_tiny_for(seen, seen.threads):
+        return None
+    largest = seen.view.loop.largest_tensor
+    threads = max(1, largest // _GRAIN)
+    evidence = (
+        f"its largest tensor has {largest:,} elements, which is work for {counted(threads, 'thread')}",
+        f"torch computes with {seen.threads}, and a step takes {time_span(seen.model_seconds)}",
+        *_script_call(seen),
+    )
+    advice = (
+        "Threads that have no work spin, and waking them can cost more than they save. Use fewer, and give the "
+        "other cores to other runs with `cpulaunch sweep`. `cpulaunch tune` measures the best count."
+    )
+    return Finding(
+        "tiny-model", "The model is too small for its threads", evidence, advice, _threads_flag(seen, threads)
+    )
+
+
+def slow_precision(seen: RankEvidence) -> Finding | None:
+    dtype = seen.view.loop.slow_dtype if seen.view.loop else ""
+    if not dtype:
+        return None
+    evidence = (f"the model multiplies in {dtype}, for which torch has no instructions on this processor",)
+    advice = "That is several times slower than float32. Load the model in float32"
+    advice += "." if seen.already_has("--fast") else ", or let --fast compute the products that way."
+    return Finding("slow-precision", "16-bit products are emulated", evidence, advice, "--fast")
+
+
 def idle_cores(seen: RankEvidence) -> Finding | None:
     cores = seen.compute_cores
     if seen.job.cpu_quota:
@@ -151,6 +194,8 @@ def idle_cores(seen: RankEvidence) -> Finding | None:
     if seen.job.granted_cpus:
         cores = min(cores, seen.job.granted_cpus * seen.cores // seen.cpus // len(seen.whole.ranks))
     if cores < 2 or seen.use.wait_share >= WAITING or seen.demand > 0.65 * cores:
+        return None
+    if _is_tiny_for(seen, cores) or slow_precision(seen):  # more threads would not help, and Python is not to blame
         return None
     busy = f"on average {seen.demand:.1f} of {cores} cores have work"
     if seen.timed and seen.threads <= 0.65 * cores:
