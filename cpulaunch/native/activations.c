@@ -4,16 +4,36 @@
 
 typedef struct { float negative, positive, rate; } Elu;
 
+/* `b` if either is NaN. */
+INLINE floats smaller(floats a, floats b) {
+#if defined(__AVX512F__)
+    return __builtin_ia32_minps512_mask(a, b, b, -1, 4);
+#elif WIDTH == 8
+    return __builtin_ia32_minps256(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
 /* tanh(log(1 + e^x)), which is n / (n + 2) for n = e^x (e^x + 2). `slope` is its derivative. */
 INLINE floats mish_gate(floats x, floats *slope) {
-    const floats e = exp_of(choose(x > 20, splat(20), x)), n = e * (e + 2), inverse = 1 / (n + 2);
+    const floats e = exp_of(smaller(splat(20), x)), n = e * (e + 2), inverse = 1 / (n + 2);
     *slope = choose(x > 20, splat(0), 4 * e * (e + 1) * inverse * inverse);
     return n * inverse;
 }
 
+/* 1 + e^-x, which overflows as torch's does. A minimax polynomial, good to 1e-7, takes half the time of sigmoid_of. */
+INLINE floats sigmoid_inverse(floats x) {
+    const float rounder = 0x1.8p23f + 127;
+    x = smaller(splat(88), larger(splat(-89), x));
+    const floats shifted = rounder - x * 1.44269504f, n = rounder - shifted, r = n * 0x1.62e4p-1f - x + n * 0x1.7f7d1cp-20f;
+    const floats series = ((((0.00829030584f * r + 0.0418979891f) * r + 0.166676367f) * r + 0.499991491f) * r + 0.999999707f) * r + 1;
+    return series * (floats)((words)shifted << 23) + 1;
+}
+
 INLINE floats value_of(int kind, floats x, Elu elu) {
     floats other;
-    if (kind == SILU) return x * sigmoid_of(x);
+    if (kind == SILU) return x / sigmoid_inverse(x);
     if (kind == MISH) return x * mish_gate(x, &other);
     if (kind == TANH) return tanh_of(x);
     const floats rest = exp_parts(minus_abs(x) * elu.rate, &other);
@@ -26,8 +46,8 @@ INLINE floats slope_of(int kind, floats x) {
         const floats gate = mish_gate(x, &slope);
         return gate + x * slope;
     }
-    const floats small = exp_of(minus_abs(x)), large = 1 / (1 + small);
-    return choose(x < 0, small * large, large) + x * (small * large * large);
+    const floats sigmoid = 1 / sigmoid_inverse(x);
+    return sigmoid * (x * (1 - sigmoid) + 1);
 }
 
 INLINE void run(int kind, const float *in, const float *gradient, float *out, i64 count, Elu elu) {

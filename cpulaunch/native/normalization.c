@@ -55,7 +55,13 @@ INLINE Sums sums_of(const Norm *n, i64 channel, i64 first, i64 last, int backwar
     }
     EACH_RUN(n, channel, first, last) {
         i64 i = 0;
-        for (; i + 4 * HALF <= count; i += 4 * HALF) UNROLLED for (int k = 0; k < 4; k++) ADD(k)
+        for (; i + 4 * HALF <= count; i += 4 * HALF) {
+            /* Runs are too short for the processor's own prefetching, and this pass has time to fetch for the next. */
+            __builtin_prefetch(n->in + at + i + MIN(n->pixels, 256), 0, 2);
+            if (backward) __builtin_prefetch(n->gradient + at + i + MIN(n->pixels, 256), 0, 2);
+            if (n->out) __builtin_prefetch(n->out + at + i, 1, 2);
+            UNROLLED for (int k = 0; k < 4; k++) ADD(k)
+        }
         for (; i + HALF <= count; i += HALF) ADD(0)
         for (; i < count; i++) {
             const double x = n->in[at + i] - center, a = backward ? n->gradient[at + i] : x;
