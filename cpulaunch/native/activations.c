@@ -82,3 +82,26 @@ void prelu_backward(const float *gradient, const float *in, const float *slopes,
             }
         }
 }
+
+/* Each lane of a vector of words holds that lane's bits for 32 vectors of elements. */
+void hardtanh(const float *in, float *out, uint8_t *inside, i64 count, float low, float high) {
+#pragma omp parallel for if (count >= PARALLEL_FROM)
+    for (i64 at = 0; at < count; at += 32 * WIDTH) {
+        words bits = {0};
+        for (i64 i = at; i < at + 32 * WIDTH; i += WIDTH) {
+            const floats x = load_some(in + i, count - i, 0);
+            bits = bits + bits - (words)((x > low) & (x < high));
+            store_some(out + i, count - i, smaller(splat(high), larger(splat(low), x)));
+        }
+        *(words *)(inside + at / 8) = bits;
+    }
+}
+
+void hardtanh_backward(const float *gradient, const uint8_t *inside, float *out, i64 count) {
+#pragma omp parallel for if (count >= PARALLEL_FROM)
+    for (i64 at = 0; at < count; at += 32 * WIDTH) {
+        words bits = *(const words *)(inside + at / 8);
+        for (i64 i = at; i < at + 32 * WIDTH; i += WIDTH, bits += bits)
+            store_some(out + i, count - i, choose((ints)bits < 0, gradient ? load_some(gradient + i, count - i, 0) : splat(1), splat(0)));
+    }
+}

@@ -1,4 +1,4 @@
-"""SiLU, Mish, ELU, SELU, tanh and PReLU's gradient. torch's ReLUs and hard activations are as quick as memory."""
+"""SiLU, Mish, ELU, SELU, tanh, ReLU6 and PReLU's gradient. torch's other ReLUs are as quick as memory."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ..core.torch_internals import never_compiled
 from . import native
-from .operators import replace_kernel
+from .operators import ordinary, ordinary_backward, replace_composite, replace_kernel
 
 _KINDS = {"silu": 0, "mish": 1, "elu": 2, "tanh": 3}  # as in native/activations.h
 SMALLEST = 1 << 15  # elements
@@ -22,6 +23,8 @@ def install() -> None:
     for name in ("silu", "mish"):
         replace_kernel(f"aten::{name}_backward", partial(_backward, _KINDS[name]), smallest=SMALLEST)
     replace_kernel("aten::_prelu_kernel_backward", _prelu_backward, smallest=SMALLEST)
+    replace_composite("aten::hardtanh", partial(_hardtanh, False), smallest=2 * SMALLEST)
+    replace_composite("aten::hardtanh_", partial(_hardtanh, True), smallest=2 * SMALLEST)
 
 
 def samples() -> list[Any]:
@@ -29,7 +32,10 @@ def samples() -> list[Any]:
         smooth = [function(x) for function in (functional.silu, functional.mish, functional.selu, torch.tanh)]
         return *smooth, functional.silu(x * 2, inplace=True), functional.prelu(x, slopes)
 
-    return [(activate, [3 * torch.randn(2, 3, 75, 75), torch.randn(3)])]
+    def clamp(x: Any) -> Any:
+        return functional.hardtanh(x * 2, 0, 6, inplace=True)
+
+    return [(activate, [3 * torch.randn(2, 3, 75, 75), torch.randn(3)]), (clamp, [torch.randn(4 * SMALLEST + 3)])]
 
 
 def _forward(kind: int, in_place: bool, x: Any, alpha: Any = 1, scale: Any = 1, rate: Any = 1) -> Any:
@@ -72,3 +78,39 @@ def _prelu_backward(gradient: Any, x: Any, slopes: Any) -> Any:
     results = torch.empty_like(x), torch.empty_like(x)
     native.prelu_backward(gradient, x, slopes, *results, planes, channels, x.numel() // planes)
     return results
+
+
+def _hardtanh(in_place: bool, x: Any, low: Any = -1, high: Any = 1) -> Any:
+    pays = x.numel() >= 2 * SMALLEST * torch.get_num_threads()  # for the time that a Function spends in Python
+    if not (pays and x.requires_grad and torch.is_grad_enabled() and ordinary(x) and x.is_contiguous() and low < high):
+        return NotImplemented
+    if in_place and (x.is_leaf or x._base is not None):
+        return NotImplemented
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            pass
+    except RuntimeError:  # a checkpoint's, say, whose two passes must save alike even if only one is ordinary
+        return NotImplemented
+    return _Hardtanh.apply(x, in_place, low, high)
+
+
+class _Hardtanh(torch.autograd.Function):  # type: ignore[misc]
+    """Keeps a bit for each element, where torch keeps the input, or a copy if it works in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, in_place: bool, low: float, high: float) -> Any:
+        out, inside = x if in_place else torch.empty_like(x), x.new_empty(-(-x.numel() // 512) * 64, dtype=torch.uint8)
+        native.hardtanh(x, out, inside, x.numel(), low, high)
+        ctx.save_for_backward(inside)
+        if in_place:
+            ctx.mark_dirty(x)
+        return out
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, gradient: Any) -> Any:
+        inside = ctx.saved_tensors[0].contiguous()
+        direct = ordinary_backward(gradient) and gradient.is_contiguous()
+        out = inside.new_empty(gradient.shape, dtype=torch.float32)
+        native.hardtanh_backward(gradient if direct else None, inside, out, out.numel())
+        return out if direct else torch.ops.aten.hardtanh_backward(gradient, out, 0, 2), None, None, None
