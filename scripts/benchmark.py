@@ -16,6 +16,7 @@ from benchmarks.harness import MODELS, SCRIPTS, Options
 SUITES = (
     "published",
     "shares",
+    "int16",
     "single",
     "loss",
     "contention",

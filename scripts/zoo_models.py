@@ -12,8 +12,8 @@ TEXT = {
     "MaskedLM": """bert roberta distilbert albert electra deberta deberta-v2 mpnet mobilebert convbert roformer
         squeezebert modernbert fnet ernie megatron-bert layoutlm nystromformer big_bird esm""",
     "Seq2SeqLM": "t5 mt5 bart mbart marian pegasus m2m_100 blenderbot-small longt5 switch_transformers",
-    "ImageClassification": "vit deit beit dinov2 swin swinv2 convnext convnextv2 resnet regnet poolformer "
-    "segformer cvt mobilenet_v2 mobilevit focalnet bit pvt",
+    "ImageClassification": "vit beit dinov2 swin swinv2 convnext convnextv2 resnet regnet poolformer "
+    "segformer mobilenet_v2 mobilevit focalnet bit pvt",
 }
 TIMM = """
     resnet18 resnet10t seresnet18 ecaresnet26t resnext26ts skresnet18 resnest14d resnetblur18 resnetv2_18
@@ -51,7 +51,7 @@ def transformers_model(name):
     kind, images = transformers.CONFIG_MAPPING[name], head == "ImageClassification"
     known = {**vars(kind()), **dict.fromkeys(["decoder_start_token_id"] * (head == "Seq2SeqLM"))}
     options = {key: 0.0 for key, value in known.items() if DROPS.search(key) and type(value) in (int, float)}
-    if not images or name in ("vit", "deit", "beit", "dinov2"):
+    if not images or name in ("vit", "beit", "dinov2"):
         options |= {key: size for keys, size in SIZES.items() for key in keys.split() if key in known}
     elif type(known.get("depths")) in (list, tuple):
         options["depths"] = [min(depth, 1 + ("swin" in name)) for depth in known["depths"]]
@@ -63,7 +63,6 @@ def transformers_model(name):
         "swin": {"embed_dim": 24, "window_size": 4}, "swinv2": {"embed_dim": 24, "window_size": 4},
         "convnext": {"hidden_sizes": [32, 64, 96, 128]}, "convnextv2": {"hidden_sizes": [32, 64, 96, 128]},
         "resnet": {"hidden_sizes": [128, 256, 256, 256]}, "bit": {"hidden_sizes": [128, 256, 256, 256]},
-        "cvt": {"depth": [1, 1, 1]},
     }.get(name, {})  # fmt: skip
     if images:
         options["image_size"] = 128

@@ -19,10 +19,14 @@ from cpulaunch.trials.turns import race
 WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 MODELS = ("resnet", "mobile", "transformer", "mlp", "recsys", "loader")
 PUBLISHED = ("bert", "gpt", "convnext", "digits", "gru", "tabular")
+EVERYDAY = ("ppo", "pinn", "mnist", "resnet18", "efficientnet", "lora")
+CONVOLUTIONAL = ("mobilenet", "unet", "scans", "signals")
 PRETRAINED = ("distilbert", "timm")
 SCRIPTS = {
     **dict.fromkeys(MODELS, "train.py"),
     **dict.fromkeys(PUBLISHED, "published.py"),
+    **dict.fromkeys(EVERYDAY, "everyday.py"),
+    **dict.fromkeys(CONVOLUTIONAL, "convolutional.py"),
     **dict.fromkeys(PRETRAINED, "pretrained.py"),
 }
 FOREVER = ("--seconds", "86400")

@@ -5,17 +5,16 @@
 Only the cases that hold one of the words are run. ATEN_CPU_CAPABILITY=avx2 narrows the vectors of torch and ours.
 """
 
-import math
 import statistics
 import sys
 import time
-from contextlib import nullcontext
+import timeit
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from _cpulaunch_hook.fast import calls
+from _cpulaunch_hook.fast import operators
 from torch import nn
 
 SECONDS_A_CASE = 0.5
@@ -57,13 +56,6 @@ def padding(batch, steps, width):
     return given(lambda x: nn.utils.rnn.pad_packed_sequence(pack(x))[0], (steps, batch, width))
 
 
-def clipping(*sizes):
-    parameters = [torch.empty(size, requires_grad=True) for size in sizes]
-    for parameter in parameters:
-        parameter.grad = torch.randn(parameter.shape)
-    return partial(nn.utils.clip_grad_norm_, parameters, 1e9), []
-
-
 def messages(nodes, edges, width, scatter):
     start, end = torch.randint(nodes, (2, edges))
 
@@ -75,47 +67,17 @@ def messages(nodes, edges, width, scatter):
     return given(summed, (nodes, width))
 
 
-class Gelu(nn.Module):
-    def forward(self, x):
-        return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
-
-
-def gelu_by_hand(*shape):
-    original, model = Gelu.forward.__code__, nn.Sequential(Gelu())
-    written = type(Gelu.forward)(original, globals())
-    return given(lambda x: model(x) if calls.ordinary() else written(None, x), shape)
-
-
-def convolution(images, channels, outputs, size, kernel, groups=1):
-    layer = nn.Conv2d(channels, outputs, kernel, padding=kernel // 2, groups=groups)
-    x = torch.randn(images, channels, size, size).contiguous(memory_format=torch.channels_last).requires_grad_()
-    return lambda: layer(x), [x, *layer.parameters()]
-
-
 def embedding(tokens, rows, width):
     return given(partial(F.embedding, torch.randint(rows, (tokens,))), (rows, width))
 
 
-def batches(size, width):
-    data = torch.utils.data.TensorDataset(torch.randn(size, width), torch.randint(2, (size,)))
-    return lambda: next(iter(torch.utils.data.DataLoader(data, size, shuffle=True)))[0], []
-
-
 CASES = {
-    "winograd, 32 × 32 × 26², to 64 channels": lambda: convolution(32, 32, 64, 26, 3),
-    "winograd, 8 × 32 × 16²": lambda: convolution(8, 32, 32, 16, 3),
-    "winograd, 16 × 256 × 7²": lambda: convolution(16, 256, 256, 7, 3),
-    "depthwise, 16 × 48 × 32², 7 × 7": lambda: convolution(16, 48, 48, 32, 7, 48),
-    "depthwise, 16 × 384 × 4², 7 × 7": lambda: convolution(16, 384, 384, 4, 7, 384),
-    "depthwise, 16 × 240 × 14², 5 × 5": lambda: convolution(16, 240, 240, 14, 5, 240),
     "transposes, 1024 × 1024": lambda: given(lambda x: x.mT.contiguous(), (1024, 1024)),
     "transposes, 64 × 144 × 64": lambda: given(lambda x: x.mT.contiguous(), (64, 144, 64)),
     "transposes, 64 × 49 × 24": lambda: given(lambda x: x.mT.contiguous(), (64, 49, 24)),
     "embeddings, 3200 of 20,000 × 128": lambda: embedding(3200, 20_000, 128),
     "embeddings, 8192 of 65 × 64": lambda: embedding(8192, 65, 64),
     "embeddings, 1024 of 1000 × 16": lambda: embedding(1024, 1000, 16),
-    "batches, 512 × 100": lambda: batches(512, 100),
-    "batches, 8 × 100": lambda: batches(8, 100),
     "dropout, 64 × 128": lambda: given(F.dropout, (64, 128)),
     "dropout, 1024 × 1024": lambda: given(F.dropout, (1024, 1024)),
     "attention, 4 × 12 × 256 × 32": lambda: attention(4, 12, 256, 32, dropout_p=0.1),
@@ -150,16 +112,33 @@ CASES = {
     "softmax, cross-entropy, 256 × 1000": lambda: cross_entropy(256, 1000),
     "softmax, log-softmax, 1024 × 16000": lambda: given(lambda x: x.log_softmax(1), (1024, 16000)),
     "softmax, log-softmax, 256 × 1000": lambda: given(lambda x: x.log_softmax(1), (256, 1000)),
-    "gelu, by hand, 1024 × 1024": lambda: gelu_by_hand(1024, 1024),
     "gelu, tanh, 1024 × 1024": lambda: given(partial(F.gelu, approximate="tanh"), (1024, 1024)),
     "gelu, erf, 1024 × 1024": lambda: given(F.gelu, (1024, 1024)),
     "gelu, erf, 256 × 256": lambda: given(F.gelu, (256, 256)),
-    "clipping, 40 × 150,000 and 60 × 384": lambda: clipping(*[150_000] * 40, *[384] * 60),
-    "clipping, 50,000 and 5 × 100": lambda: clipping(50_000, *[100] * 5),
     "indexing, index_add, 80,000 × 128": lambda: messages(10_000, 80_000, 128, False),
     "indexing, scatter_add, 80,000 × 128": lambda: messages(10_000, 80_000, 128, True),
     "indexing, scatter_add, 10,000 × 16": lambda: messages(2700, 10_000, 16, True),
 }
+
+
+@contextmanager
+def left_to_torch():
+    offers = {kernel: kernel.offers for kernel in operators.kernels.values()}
+    for kernel, [first, *_] in offers.items():
+        kernel.offers = []
+        kernel.add(first._replace(dtypes=()))
+    yield
+    for kernel, [*others, last] in offers.items():
+        kernel.offers = others
+        kernel.add(last)
+
+
+def cost_of_a_gate():
+    """In microseconds, for a call that no family wants."""
+    call = torch.ones(4).sinc
+    before = min(timeit.repeat(call, number=10_000, repeat=20))
+    operators.replace_kernel("aten::sinc", cost_of_a_gate, smallest=5)
+    return (min(timeit.repeat(call, number=10_000, repeat=20)) - before) * 100
 
 
 def race(forward, inputs):
@@ -168,7 +147,7 @@ def race(forward, inputs):
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # the first suffers less from load
     end = time.perf_counter() + SECONDS_A_CASE
     while time.perf_counter() < end or len(times[0]) < LEAST_TURNS:
-        for taken, context in zip(times, (mock.patch.object(calls, "_is_plain_thread", bool), nullcontext())):
+        for taken, context in zip(times, (left_to_torch(), nullcontext())):
             with context:
                 start, output = clock(), forward()
                 if inputs:
@@ -179,6 +158,7 @@ def race(forward, inputs):
 
 def main(words):
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}\n")
+    print(f"A call that is left to torch costs {cost_of_a_gate():.2f} µs more.\n")
     print("| operator | torch, ms | ours, ms | speed-up |\n|---|---|---|---|")
     for name, make in CASES.items():
         if not words or any(word in name for word in words):

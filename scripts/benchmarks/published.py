@@ -1,9 +1,19 @@
-"""Published architectures in one process: throughput and peak memory against run_cpu and plain python."""
+"""Published and everyday models in one process: throughput and peak memory against run_cpu and plain python."""
 
-from benchmarks.harness import CPULAUNCH, PUBLISHED, PYTHON, Options, Variant, chosen, interleave, print_ratios
+from benchmarks.harness import (
+    CPULAUNCH,
+    EVERYDAY,
+    PUBLISHED,
+    PYTHON,
+    Options,
+    Variant,
+    chosen,
+    interleave,
+    print_ratios,
+)
 from benchmarks.peers import run_cpu
 
-DEFAULT_MODELS = PUBLISHED
+DEFAULT_MODELS = PUBLISHED + EVERYDAY
 
 
 def run(options: Options) -> None:

@@ -1,15 +1,11 @@
-"""Where a step's time goes: its serial share, which bounds the gain from many cores, and its matrix products."""
+"""A step's serial share, which bounds the gain from many cores, and how near it comes to the machine's limit."""
 
 import statistics
 
 from benchmarks.harness import CPULAUNCH, FOREVER, PUBLISHED, WORKLOADS, Options, Variant, chosen, run_once, workload
 
 DEFAULT_MODELS = PUBLISHED
-ROWS = {
-    "serial": "serial",
-    "products": "matrix products and convolutions",
-    "fused": "fused attention and RNN layers",
-}
+ROWS = {"serial": "serial", "limit": "of the limit"}
 
 
 def run(options: Options) -> None:

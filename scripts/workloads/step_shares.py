@@ -1,22 +1,22 @@
-"""Runs a training script, and prints which shares of its steps are serial, and are matrix products.
+"""Runs a training script, and prints the serial share of its steps, and how near they come to the limit.
 
     cpulaunch --threads 2 --spin 0 [FLAGS] step_shares.py SECONDS SCRIPT [ARGS]
 
 Idle threads sleep, so what the main thread computes beyond the other one is serial. Waking a thread counts as serial
-too. torch's profiler then takes a few more steps apart.
+too. The limit is the speed of one large matrix product. Against it stand the multiplications that the textbook method
+needs for the convolutions and linear layers, so Winograd's method can pass 100%, and attention counts for nothing.
 """
 
-import re
 import runpy
 import sys
 import time
 
-from torch.autograd.profiler import profile
+import torch
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 WARMUP_STEPS, FEWEST_STEPS = 3, 3
-# By the names of torch's operators, and of the autograd functions of --fast.
-KINDS = {"products": r"mm_?$|[cC]onv|Winograd|Depthwise", "fused": r"[aA]ttention|rnn_layer|^_Layer"}
+SIDE = 1536
 
 
 def steps_for(seconds):
@@ -26,20 +26,31 @@ def steps_for(seconds):
         yield
 
 
+def multiplications(layer, inputs, output):
+    """Of the forward pass, and of each gradient that is wanted."""
+    if not isinstance(layer, (nn.Linear, nn.modules.conv._ConvNd)):
+        return 0
+    positions = (inputs[0] if getattr(layer, "transposed", False) else output).numel()
+    return positions * layer.weight[0].numel() * (1 + inputs[0].requires_grad + layer.weight.requires_grad)
+
+
 def measure(seconds):
     """Resumed at the end of each step."""
     yield from range(WARMUP_STEPS - 1)
-    main, total = time.thread_time(), time.process_time()
-    yield from steps_for(seconds)
-    main, total = time.thread_time() - main, time.process_time() - total
-    shares = {"serial": max(0, 2 * main - total) / total}
-    with profile() as profiler:
+    square, times, steps = torch.randn(SIDE, SIDE), [], 0
+    main, total, start = time.thread_time(), time.process_time(), time.perf_counter()
+    for _ in steps_for(seconds):
+        steps += 1
+        yield
+    main, total, step = time.thread_time() - main, time.process_time() - total, (time.perf_counter() - start) / steps
+    for _ in range(5):
         start = time.perf_counter()
-        yield from steps_for(0)
-        microseconds = 1e6 * (time.perf_counter() - start)
-    for kind, names in KINDS.items():
-        events = [event for event in profiler.function_events if re.search(names, event.name)]
-        shares[kind] = sum(event.self_cpu_time_total for event in events) / microseconds
+        square @ square
+        times.append(time.perf_counter() - start)
+    counts = []
+    with nn.modules.module.register_module_forward_hook(lambda *call: counts.append(multiplications(*call))):
+        yield
+    shares = {"serial": max(0, 2 * main - total) / total, "limit": sum(counts) / step / (SIDE**3 / sorted(times)[2])}
     print("RESULT", *(f"{kind}={share:.4f}" for kind, share in shares.items()), flush=True)
     sys.exit()
 
