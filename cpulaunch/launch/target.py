@@ -11,17 +11,7 @@ from cpulaunch.model import Target
 from cpulaunch.process.commands import which
 
 _SHELL_ENDINGS = (".sh", ".bash", ".pbs", ".slurm", ".sbatch")
-# IPython, which is also what a kernel runs, but in this process: output is live, and signals and ranks work as ever.
-_RUN_NOTEBOOK = """\
-import os, sys
-fix = f"run `{sys.executable} -m pip install ipython nbformat`"
-try: import IPython, nbformat
-except ImportError: sys.exit(f"cpulaunch: a notebook needs Jupyter's tools; {fix}")
-path = os.path.abspath(sys.argv[1])
-try: nbformat.read(path, 4)
-except Exception: sys.exit(f"cpulaunch: {sys.argv[1]!r} is no valid notebook; save it again from Jupyter")
-os.chdir(os.path.dirname(path))
-IPython.start_ipython(["--HistoryManager.enabled=False", "--colors=nocolor", "--", path, *sys.argv[2:]])"""
+_RUN_NOTEBOOK = os.path.join(os.path.dirname(__file__), "run_notebook.py")
 
 
 def resolve_target(words: Sequence[str], environ: Mapping[str, str], no_python: bool = False) -> Target:
@@ -84,7 +74,7 @@ def command_for(target: Target | None, python: str) -> tuple[str, ...]:
     if target is None:
         return (python,)
     if target.kind == "script" and target.name.endswith(".ipynb"):
-        return (python, "-c", _RUN_NOTEBOOK, *target.words)
+        return (python, _RUN_NOTEBOOK, *target.words)
     if target.kind in ("script", "module"):
         return (python, *(["--"] if target.name[:1] == "-" and target.name != "-" else []), *target.words)
     path = os.path.join(".", target.name) if os.path.isfile(target.name) else target.name

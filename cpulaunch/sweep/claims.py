@@ -55,7 +55,7 @@ class Claim:
 
 def take(name: str) -> Claim | None:
     """None while a living process holds it."""
-    generation = 0
+    generation, voided = 0, None
     while True:
         path = f"{name}.{generation}"
         try:
@@ -68,12 +68,13 @@ def take(name: str) -> Claim | None:
             return Claim(path)
         try:
             with open(path, "rb") as existing:
-                heartbeat = os.fstat(existing.fileno()).st_mtime
-                if heartbeat == _VOID:
+                heartbeat, owner = os.fstat(existing.fileno()).st_mtime, existing.read(1024).decode(errors="replace")
+                if heartbeat == _VOID or (path, heartbeat, owner) == voided:  # not every file system takes the date
                     generation += 1
-                elif _is_dead(existing.read(1024).decode(errors="replace"), heartbeat, os.path.dirname(path)):
+                elif _is_dead(owner, heartbeat, os.path.dirname(path)):
                     # By descriptor, and then look again: the owner may have just made room for another.
                     os.utime(existing.fileno(), (_VOID, _VOID))
+                    voided = path, heartbeat, owner
                 else:
                     return None
         except OSError as error:

@@ -114,7 +114,7 @@ def _source(path: str) -> _Source | None:
 def _read(path: str, unchanged: object) -> _Source:
     with open(path, "rb") as file:
         data = file.read(_MAX_BYTES)
-    text, imports = data.decode("utf-8-sig", errors="replace"), set()
+    text, imports = data.decode("utf-8-sig", errors="replace"), set[str]()
     for package, names in _IMPORT.findall(text):
         joint = "." * bool(package.strip("."))
         imports.update(package + joint + name for name in re.findall(r"[\w.]+", names) or [""])

@@ -16,9 +16,9 @@ def notebook(path, *cells):
 
 def test_a_notebook_runs_in_its_folder_up_to_its_first_error(launch, tmp_path):
     cells = ["import os, sys\n%env A=7", "print(os.environ['OMP_NUM_THREADS'], sys.argv[1:], os.listdir())"]
-    notebook(tmp_path / "books/train.ipynb", *cells, "assert sys.argv[2] == '1'", "!echo end $A")
+    notebook(tmp_path / "books/train.ipynb", *cells, "assert sys.argv[2] == '1'", "!echo end $A", "sys.exit(3)")
     good, bad = (launch("--threads", "1", "books/train.ipynb", "--lr", lr) for lr in "12")
-    assert good.succeeds().out.splitlines()[1:] == ["1 ['--lr', '1'] ['train.ipynb']", "end 7"]
+    assert good.status == 3 and good.out.splitlines()[1:3] == ["1 ['--lr', '1'] ['train.ipynb']", "end 7"]
     assert bad.status == 1 and "AssertionError" in bad.out and "end 7" not in bad.out
 
 
