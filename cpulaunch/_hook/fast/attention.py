@@ -14,15 +14,17 @@ import torch
 
 from ..core.patching import patch
 from ..core.torch_internals import ATTENTION_BACKEND, PACKED_PROJECTION, never_compiled, resolve
-from . import dropout, native, streams
+from . import dropout, native, streams, timing
 from .operators import flags, gradients_of, ordinary, ordinary_backward, replace_composite, replace_kernel, torchs_own
 
 _IN_BLOCKS = "aten::_scaled_dot_product_flash_attention_for_cpu"
+_IN_MATRICES = torch.ops.aten._scaled_dot_product_attention_math
 _FLASH = 1  # SDPBackend.FLASH_ATTENTION
 _APART_FROM = 32768  # elements of the keys
 SMALLEST = 2048  # elements of the queries
 FEWEST_QUERIES = 8  # fewer leave most of a vector empty
-# Beyond these, torch's own blocks are the better ones.
+_MOST_TIMED = 1 << 24  # scores; torch's whole matrices of more would raise the job's peak memory
+# Beyond these, torch's own blocks were the better ones on x86, and so are the fixed choice.
 FEWEST_SCORES, FEWEST_KEYS, MOST_KEY_ELEMENTS = 1 << 18, 32, 1 << 16
 
 
@@ -55,13 +57,16 @@ def _projecting_apart(project: Any) -> Any:
 def _in_blocks(
     q: Any, k: Any, v: Any, p: float = 0.0, causal: bool = False, *, attn_mask: Any = None, scale: Any = None
 ) -> Any:
-    if p or not _beats_torchs_blocks(q, k, v, attn_mask, causal):
+    if p or not _fits_blocks(q, k, v, attn_mask) or torch.empty_like(q).stride(-1) != 1:
         return NotImplemented
-    out, log_sums = torch.empty_like(q) if _follows_the_queries() else _heads_inside(q), _heads_inside(q[..., 0])
-    if out.stride(-1) != 1:
-        return NotImplemented
-    native.attention(_described(q, k, v, attn_mask, _Options(causal, scale), out, log_sums[..., None]))
-    return out, log_sums
+
+    def ours() -> Any:
+        out, log_sums = torch.empty_like(q) if _follows_the_queries() else _heads_inside(q), _heads_inside(q[..., 0])
+        native.attention(_described(q, k, v, attn_mask, _Options(causal, scale), out, log_sums[..., None]))
+        return out, log_sums
+
+    key, likely = (q.shape, k.shape, causal, attn_mask is None), _likely_wins(q, k, causal)
+    return timing.if_faster(_IN_BLOCKS, key, ours, q, k, v, p, causal, attn_mask=attn_mask, scale=scale, likely=likely)
 
 
 def _in_blocks_backward(
@@ -77,27 +82,31 @@ def _in_blocks_backward(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Any:
-    if (
-        p
-        or not gradient.shape == out.shape == q.shape
-        or log_sums.shape != q.shape[:-1]
-        or not _beats_torchs_blocks(q, k, v, attn_mask, causal)
-    ):
+    whole = gradient.shape == out.shape == q.shape and log_sums.shape == q.shape[:-1]
+    if p or not whole or not _fits_blocks(q, k, v, attn_mask):
         return NotImplemented
-    gradients = [_heads_inside(x) for x in (q, k, v)]
-    described = _described(q, k, v, attn_mask, _Options(causal, scale), out, log_sums[..., None])
-    native.attention_backward(described, *map(_heads, (gradient, *gradients, None)))
-    return tuple(gradients)
+
+    def ours() -> Any:
+        gradients = [_heads_inside(x) for x in (q, k, v)]
+        described = _described(q, k, v, attn_mask, _Options(causal, scale), out, log_sums[..., None])
+        native.attention_backward(described, *map(_heads, (gradient, *gradients, None)))
+        return tuple(gradients)
+
+    key, likely = (q.shape, k.shape, causal, attn_mask is None), _likely_wins(q, k, causal)
+    args = gradient, q, k, v, out, log_sums, p, causal
+    return timing.if_faster(f"{_IN_BLOCKS}_backward", key, ours, *args, attn_mask=attn_mask, scale=scale, likely=likely)
 
 
-def _beats_torchs_blocks(q: Any, k: Any, v: Any, mask: Any, causal: bool) -> bool:
-    """Only where that was measured: on x86, while a head's keys and values stay in the core's cache."""
+def _fits_blocks(q: Any, k: Any, v: Any, mask: Any) -> bool:
     if not (q.dim() == 4 and k.shape == v.shape and _shapes_fit(q, k, v, mask, grouped=True)):
         return False
+    return q.shape[-2] >= FEWEST_QUERIES and all(x is None or x.dtype is torch.float32 for x in (q, k, v, mask))
+
+
+def _likely_wins(q: Any, k: Any, causal: bool) -> bool:
     keys, width = k.shape[-2:]
-    fits = q.shape[-2] >= FEWEST_QUERIES and keys >= FEWEST_KEYS and keys * width <= MOST_KEY_ELEMENTS * (1 + causal)
-    alike = all(x is None or x.dtype is torch.float32 for x in (q, k, v, mask))
-    return bool(fits and alike and q.numel() // width * keys >= FEWEST_SCORES and native.has_wide_vectors())
+    in_cache = keys >= FEWEST_KEYS and keys * width <= MOST_KEY_ELEMENTS * (1 + causal)
+    return bool(in_cache and q.numel() // width * keys >= FEWEST_SCORES and native.has_wide_vectors())
 
 
 def _heads_inside(x: Any) -> Any:
@@ -134,8 +143,21 @@ def _fused(
         and (not p or ("fast_dropout" in flags and q.shape[:-1].numel() * k.shape[-2] >= dropout.smallest()))
     ):
         return NotImplemented
-    options = _Options(causal, scale, p, streams.next_seed() if p else 0)
-    return _Fused.apply(*map(_copy, (q, k, v)), mask if mask is None else _additive(mask), options).to(q.dtype)
+
+    def ours(q: Any, k: Any, v: Any, mask: Any = mask, p: float = 0.0) -> Any:
+        options = _Options(causal, scale, p, streams.next_seed() if p else 0)
+        return _Fused.apply(*map(_copy, (q, k, v)), mask if mask is None else _additive(mask), options).to(q.dtype)
+
+    def torchs(q: Any, k: Any, v: Any, mask: Any = mask) -> Any:
+        return _IN_MATRICES(q, k, v, mask if mask is None else _additive(mask), 0.0, causal, enable_gqa=enable_gqa)[0]
+
+    # Timed without dropout, which would draw from the script's generator.
+    if q.shape[:-1].numel() * k.shape[-2] <= _MOST_TIMED:
+        tensors = (q, k, v) if mask is None or not mask.requires_grad else (q, k, v, mask)
+        key = q.shape, k.shape, v.shape[-1], causal, mask is None, str(q.dtype)
+        if not timing.wins("attention", key, timing.step(ours, tensors), timing.step(torchs, tensors)):
+            return NotImplemented
+    return ours(q, k, v, mask, p)
 
 
 def _copy(x: Any) -> Any:

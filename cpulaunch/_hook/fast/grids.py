@@ -62,7 +62,7 @@ def resampled(operator: str, grid: Grid | None, backward: bool, x: Any, *rest: A
     if grid is None or x.shape != (grid.outputs if backward else grid.inputs) or not is_planar(x):
         return NotImplemented
 
-    def ours(x: Any, *_: Any) -> Any:
+    def ours() -> Any:
         out = x.new_empty(grid.inputs if backward else grid.outputs)
         native.resample(x.contiguous(), out, grid.native, grid.planes, backward)
         return out

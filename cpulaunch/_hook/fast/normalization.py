@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from . import native, timing
 from .grids import SMALLEST, is_planar
-from .operators import replace_kernel
+from .operators import replace_kernel, torchs_own
 
 _FORWARD, _BACKWARD = "aten::native_batch_norm", "aten::native_batch_norm_backward"
 
@@ -46,13 +47,13 @@ def _forward(
     if not training or not sizes or (mean is None) != (variance is None):
         return NotImplemented
 
-    def ours(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
+    def ours(mean: Any = None, variance: Any = None) -> Any:
         results = x.new_empty(x.shape), x.new_empty(sizes[1]), x.new_empty(sizes[1])
         native.batch_norm(x.contiguous(), weight, bias, mean, variance, momentum, eps, *results, *sizes)
         return results
 
-    wins = timing.wins(_FORWARD, sizes, ours, x, weight, bias, None, None, training, momentum, eps)
-    return ours(x, weight, bias, mean, variance) if wins else NotImplemented
+    torchs = partial(torchs_own(_FORWARD), x, weight, bias, None, None, training, momentum, eps)
+    return ours(mean, variance) if timing.wins(_FORWARD, sizes, ours, torchs) else NotImplemented
 
 
 def _backward(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
@@ -61,7 +62,7 @@ def _backward(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
     if not training or not sizes or mean is None or inverse_deviation is None or gradient.shape != x.shape:
         return NotImplemented
 
-    def ours(*_: Any) -> Any:
+    def ours() -> Any:
         results = [x.new_empty(shape) if want else None for shape, want in zip((x.shape, sizes[1], sizes[1]), wanted)]
         native.batch_norm_backward(
             gradient.contiguous(), x.contiguous(), weight, mean, inverse_deviation, *results, *sizes

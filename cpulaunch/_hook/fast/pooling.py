@@ -101,7 +101,7 @@ def _max(name: str, axes_of: Any, rank: int, x: Any, *settings: Any) -> Any:
     if grid is None or not is_planar(x):
         return NotImplemented
 
-    def ours(*_: Any) -> Any:
+    def ours() -> Any:
         out, places = x.new_empty(grid.outputs), x.new_empty(grid.outputs, dtype=torch.int64)
         native.max_pool(x.contiguous(), out, places, grid.native, grid.planes)
         return out, places
@@ -114,7 +114,7 @@ def _max_backward(name: str, axes_of: Any, rank: int, gradient: Any, x: Any, *re
     if grid is None or not is_planar(x) or not gradient.shape == places.shape == grid.outputs:
         return NotImplemented
 
-    def ours(*_: Any) -> Any:
+    def ours() -> Any:
         out, sizes = x.new_empty(grid.inputs), (math.prod(grid.inputs[-rank:]), math.prod(grid.outputs[-rank:]))
         native.max_pool_backward(gradient.contiguous(), places.contiguous(), out, grid.planes, *sizes)
         return out

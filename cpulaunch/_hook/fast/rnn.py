@@ -5,6 +5,7 @@ All that does not depend on the step before is one large matrix product of torch
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.torch_internals import never_compiled
-from . import native, packing
+from . import native, packing, timing
 from .operators import gradients_of, ordinary, ordinary_backward, replace_composite, torchs_own
 
 _GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # in the order of rnn.h's enum
 # Fewer steps do not repay the copy of the weights that each call makes.
 FEWEST_STEPS = 4
-# torch gives a padded LSTM to oneDNN, which is the faster one for fewer hidden values than this.
+# torch gives a padded LSTM to oneDNN, which is the fixed choice for fewer hidden values than this.
 SMALLEST_LSTM = 2048
 
 
@@ -45,8 +46,6 @@ def install() -> None:
 def _padded(cell: str, x: Any, *arguments: Any) -> Any:
     *arguments, batch_first = arguments  # type: ignore[assignment]
     if not ordinary(x) or x.dim() != 3:
-        return NotImplemented
-    if cell == "lstm" and x.shape[0] * x.shape[1] * sum(h.shape[-1] for h in arguments[0][:1]) < SMALLEST_LSTM:
         return NotImplemented
     x = x.transpose(0, 1) if batch_first else x
     result = _layers(cell, x, [x.shape[1]] * x.shape[0], *arguments)
@@ -78,9 +77,31 @@ def _layers(
     shape = _Shape(cell, batch_sizes, states[0].shape[2], 1 + bidirectional, biased)
     if not _shapes_fit(shape, x, states, weights, layers):
         return NotImplemented
+    padded = x.dim() == 3
+
+    def ours(x: Any, *weights: Any) -> Any:
+        return _stack(shape, x, [each.detach().clone() for each in states], weights, 0.0)[0]
+
+    def torchs(x: Any, *weights: Any) -> Any:
+        first = [each.detach().clone() for each in states]
+        rest = first if cell == "lstm" else first[0], weights, biased, layers, 0.0, train, bidirectional
+        if padded:
+            return torchs_own(f"aten::{cell}.input")(x, *rest, False)[0]
+        return torchs_own(f"aten::{cell}.data")(x, torch.tensor(batch_sizes, device="cpu"), *rest)[0]
+
+    # Timed without dropout, whose masks are the same either way.
+    key = cell, padded, train, bidirectional, layers, len(batch_sizes), batch_sizes[0], x.shape[-1], shape.hidden
+    likely = not (cell == "lstm" and padded and sum(batch_sizes) * shape.hidden < SMALLEST_LSTM)
+    if not timing.wins("rnn", key, *(timing.step(way, (x, *weights), train) for way in (ours, torchs)), likely=likely):
+        return NotImplemented
+    return _stack(shape, x, states, weights, p if train else 0.0)
+
+
+def _stack(shape: _Shape, x: Any, states: list[Any], weights: Sequence[Any], p: float) -> Any:
+    layers = len(states[0]) // shape.directions
     last, each = [], len(weights) // layers
     for layer in range(layers):
-        if layer and train and p:
+        if layer and p:
             x = torch.dropout(x, p, True)
         first = [state.narrow(0, layer * shape.directions, shape.directions).contiguous() for state in states]
         # The layer keeps its biases for second derivatives. torch does not, and so lets a script change them.

@@ -8,9 +8,9 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from inspect import unwrap
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
@@ -22,7 +22,8 @@ from ..core.steps import warming_up
 from . import cache
 from .operators import torchs_own
 
-Candidates = Mapping[str, Callable[[], object]]
+Run = Callable[[], Any]
+Candidates = Mapping[str, Run]
 
 _CLEARLY = 0.95  # the share of the fixed choice's time that another has to beat
 _ROUNDS = 7  # for which it has to stay ahead
@@ -55,16 +56,32 @@ def choose(family: str, key: tuple[Any, ...], candidates: Candidates | Callable[
     return name
 
 
-def if_faster(operator: str, key: tuple[Any, ...], ours: Callable[..., Any], *args: Any) -> Any:
-    """`ours(*args)`, or NotImplemented where torch's own kernel wins. Neither may write to `args`."""
-    return ours(*args) if wins(operator, key, ours, *args) else NotImplemented
+def wins(family: str, key: tuple[Any, ...], ours: Run, torchs: Run, *, likely: bool = True) -> bool:
+    """Whether to run ours. Unless that is `likely`, torch's is the fixed choice."""
+    pairs = ("ours", ours), ("torch", torchs)
+    return choose(family, (key, likely), lambda: dict(pairs if likely else pairs[::-1])) == "ours"
 
 
-def wins(operator: str, key: tuple[Any, ...], ours: Callable[..., Any], *args: Any) -> bool:
-    def candidates() -> Candidates:
-        return {"ours": partial(ours, *args), "torch": partial(torchs_own(operator), *args)}
+def if_faster(operator: str, key: tuple[Any, ...], ours: Run, *args: Any, likely: bool = True, **kwargs: Any) -> Any:
+    """`ours()`, or NotImplemented where torch's own kernel is faster on these arguments. Neither writes to them."""
+    faster = wins(operator, key, ours, lambda: torchs_own(operator)(*args, **kwargs), likely=likely)
+    return ours() if faster else NotImplemented
 
-    return choose(operator, key, candidates) == "ours"
+
+def step(function: Callable[..., Any], tensors: Sequence[Any], backward: bool = True) -> Run:
+    """A candidate for a fused operator: both of its passes, apart from the script's graph, modes and checkpoints."""
+
+    def run() -> None:
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+        with torch.inference_mode(False), torch.set_grad_enabled(backward), hooks:
+            leaves = [(x.clone() if x.is_inference() else x).detach().requires_grad_(backward) for x in tensors]
+            out = function(*leaves)
+            if backward:  # unwrapped, since this is no step of the script's
+                unwrap(torch.autograd.grad)(
+                    out.mul(1).sum(), leaves, allow_unused=True
+                )  # `mul` makes the gradient dense
+
+    return run
 
 
 def is_seeded() -> bool:
@@ -141,7 +158,7 @@ def _fastest(runs: Candidates) -> str | None:
     return winner
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def _seconds(run: Run) -> float:
     global _spent
     warming_up.add("fast")  # until a trial has seen it
     clock, work = perf_counter(), process_time()

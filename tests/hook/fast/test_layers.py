@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cpulaunch._hook.fast import activations, normalization, operators, pooling, resampling, self_check, timing
+from cpulaunch._hook.fast import activations, normalization, operators, pooling, resampling, self_check
 from tests.hook.fast.support import (
     LIBRARIES,
     assert_batched_gradients_agree,
@@ -258,16 +258,3 @@ def test_errors_are_torchs():
     assert_raises_as_torch("activations", partial(F.silu, x[:1].expand(5, 3, 8, 8), inplace=True))
     assert_raises_as_torch("resampling", partial(aten.upsample_nearest2d_backward, x, [8, 9], [2, 3, 4, 4]))
     assert_raises_as_torch("pooling", partial(aten.avg_pool2d_backward, x, x, [2], [2], [0], False, True, None))
-
-
-@pytest.mark.parametrize("winner", ["ours", "torch"])
-def test_a_race_updates_running_statistics_once(winner, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for table in "_by_shape", "_by_bucket":
-        monkeypatch.setattr(timing, table, {})
-    monkeypatch.setattr(timing, "_fastest", lambda runs: [run() for run in runs.values()] and winner)
-    x = torch.randn(2, 3, 8, 8)
-    expected = normalized(x)
-    with installed("normalization", timed=True) as calls:
-        torch.testing.assert_close(normalized(x), expected)
-    assert calls["batch_norm"] == 1 + (winner == "ours")

@@ -2,13 +2,15 @@
 
 import importlib
 import random
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from cpulaunch._hook.core.steps import warming_up
 from cpulaunch._hook.fast import cache, timing
-from tests.hook.fast.support import threads
+from tests.hook.fast.support import installed, threads
 
 
 class Machine:
@@ -138,3 +140,56 @@ def test_without_a_cache_a_seed_gets_the_fixed_choice(machine, tmp_path):
     assert "cannot store timings" in machine.told[0]
     torch.manual_seed(1 << 50)
     assert machine.choose((2,), ours=0.002, torch=0.001) == "torch"
+
+
+def attention(p):
+    q, k, v = (torch.randn(2, 2, 256, 16, requires_grad=True) for _ in range(3))
+    return lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=p), q
+
+
+def recurrent(kind, packed=False):
+    module, x = kind(8, 128, 2, batch_first=True, dropout=0.5), torch.randn(32, 20, 8, requires_grad=True)
+    lengths = range(32, 0, -1)
+    pack = partial(torch.nn.utils.rnn.pack_padded_sequence, lengths=[min(n, 20) for n in lengths], batch_first=True)
+    return lambda: module(pack(x) if packed else x)[1][-1], x
+
+
+def batch_norm():
+    module, x = torch.nn.BatchNorm1d(4, momentum=0.5), torch.randn(4, 4, 1100, requires_grad=True) + 1
+    return lambda: module(x).square() + module.running_mean[:, None].clone(), x
+
+
+LAYERS = {
+    "attention in blocks": partial(attention, 0),
+    "attention with dropout": partial(attention, 0.5),
+    "lstm": partial(recurrent, torch.nn.LSTM),
+    "packed gru": partial(recurrent, torch.nn.GRU, True),
+    "batch norm": batch_norm,
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_race_leaves_no_trace_and_masks_do_not_depend_on_it(machine, tmp_path, monkeypatch, layer):
+    def train(winner):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(winner)))
+        machine.start_job()
+        raced = []
+        timing._fastest = lambda runs: raced.extend(run() for run in runs.values()) or winner
+        torch.manual_seed(0)
+        function, x = LAYERS[layer]()
+        with installed("attention", "dropout", "rnn", "normalization", timed=bool(winner)) as calls:
+            out = checkpoint(function, use_reentrant=False)
+            results = out, torch.autograd.grad(out.square().sum(), x), torch.rand(3)
+            assert bool(raced) == bool(winner)
+            calls.clear()
+            function()
+            assert any("dropout" not in name for name in calls) == (winner != "torch")
+            timing._by_shape.clear(), timing._by_bucket.clear()
+            monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"{winner} in inference"))
+            with torch.inference_mode():
+                function()
+        return results
+
+    untimed = train(None)
+    torch.testing.assert_close(train("ours"), untimed, rtol=0, atol=0)
+    torch.testing.assert_close(train("torch"), untimed, rtol=1e-3, atol=1e-3)
