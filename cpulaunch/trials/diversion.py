@@ -16,9 +16,11 @@ from cpulaunch.launch.hooks import hook_variable
 _MOST_LINKS = 5000
 
 
-def variables(folder: str, real: Sequence[str], overlaid: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+def variables(
+    folder: str, real: Sequence[str], overlaid: Sequence[str], mounted: bool, environ: Mapping[str, str]
+) -> dict[str, str]:
     """Those that turn it on in a trial with this folder. Nothing is diverted from `real` and `overlaid` paths."""
-    config = {"folder": folder, "unprotected": list(real), "overlaid": list(overlaid)}
+    config = {"folder": folder, "unprotected": list(real), "overlaid": list(overlaid), "mounted": mounted}
     code = f"import sys; sys.path.append({os.path.dirname(cpulaunch.__path__[0])!r}); "
     code += f"from cpulaunch._hook.trial.diversion import mkdir; mkdir({json.dumps(config)!r}, sys.argv[1:])"
     # The commonest wrapper is `set -e; mkdir -p out; python train.py | tee out/log`.

@@ -73,7 +73,7 @@ class Protection:
             how = "an overlay mount takes what they write, from any program, and is thrown away"
             how += f"; other file systems are read-only to them, and there {diverted}" * self.diverts
         else:
-            how = f"this folder is read-only to them: {diverted}, and any other write fails"
+            how = f"this folder is read-only to them: {diverted}; other writes go to a partial copy of it, or fail"
         return f"trials run your real script with CPULAUNCH_TRIAL=1; {how}. Not caught: {', '.join(real)}."
 
     def advice(self, line: str) -> str:
@@ -110,7 +110,7 @@ class Protection:
         if not self.diverts:
             return {}
         real = [path for path in self.real_paths if self.kernel == NONE or os.path.exists(path)]
-        variables = diversion.variables(folder, real, self.overlaid, environ)
+        variables = diversion.variables(folder, real, self.overlaid, self.kernel == MOUNTS, environ)
         builds = {name: environ.get(name) for name in BUILD_VARIABLES}
         if not _is_within(temp := environ.get("TMPDIR") or tempfile.gettempdir(), self.overlaid):
             variables["TMPDIR"] = diversion.private_temp_dir(folder, temp)
@@ -128,7 +128,8 @@ class Protection:
         if self.kernel == MOUNTS:
             overlaid = sandbox.mount_over(folder, real, self.wanted, self.automounts)
         if self.kernel == LANDLOCK or self.automounts:
-            sandbox.allow_writes_only_in([*overlaid, *real, *([] if self.staged else [SHARED_MEMORY])])
+            copy = [os.getcwd()] if os.path.isdir(f"{folder}/copy") else []
+            sandbox.allow_writes_only_in([*overlaid, *copy, *real, *([] if self.staged else [SHARED_MEMORY])])
         return overlaid
 
     def remove_folder(self, folder: str) -> None:
@@ -137,11 +138,13 @@ class Protection:
             for path in (f"{parent}/{name}" for name in names if not os.path.islink(f"{parent}/{name}")):
                 with contextlib.suppress(OSError):
                     os.chmod(path, os.stat(path).st_mode | 0o700)  # The overlay's own have no rights at all.
-        for path in self.real_paths:
-            for made in (f"{folder}/upper{path}", f"{folder}/mirror{path}"):
-                if os.path.exists(made) and not os.path.lexists(path):
-                    with contextlib.suppress(OSError):
-                        os.makedirs(os.path.dirname(path), exist_ok=True)
+        for path in [path for path in self.real_paths if not os.path.lexists(path)]:
+            for made in filter(os.path.exists, (f"{folder}/{layer}{path}" for layer in ("upper", "copy", "mirror"))):
+                with contextlib.suppress(OSError):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    if os.path.isdir(made):
+                        shutil.copytree(made, path, symlinks=True, copy_function=shutil.move, dirs_exist_ok=True)
+                    else:
                         shutil.move(made, path)
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -16,20 +16,26 @@ _VALUE = re.compile(
     r"://[^/\s]+@"  # a URL with a login
     r"|(?i:(token|key|secret|password|pwd|sig|signature)=)"
     r"|^(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox.-|AKIA|ASIA|AIza|eyJ)[\w.-]{16,}$|^Bearer |PRIVATE KEY"
-    r"|^(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+]{24,}=*$"  # long and random
 )
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+]{24,}=*")
+# A script's arguments are judged more narrowly: --sort-key, --eos-token and a commit's hash are no secrets.
+_FLAG = re.compile(r"secret|passw|(api|access|wandb).?key|(^-*|hf|hub|auth|access|api)[-_]?token$", re.IGNORECASE)
 _HARMLESS = re.compile(r"(?i)\d{0,3}|true|false|yes|no|on|off|none")
 _SHORTEST_ALONE = 6  # A shorter value could be any word, so it is hidden only after its name.
 
 
 class Secrets:
     def __init__(self, variables: Iterable[tuple[str, str]], argv: Sequence[str] = ()) -> None:
-        found = [(f"{name}=", value) for name, value in variables if _is_secret(name, value)]
+        found = [
+            (f"{name}=", value)
+            for name, value in variables
+            if _is_secret(_NAME, name, value) or _RANDOM.fullmatch(value[:2000])
+        ]
         for before, word in zip(["", *argv], argv):
             name, equals, value = word.partition("=")
-            if equals and _is_secret(name, value):
+            if equals and _is_secret(_FLAG, name, value):
                 found.append((f"{name}=", value))
-            elif not word.startswith("-") and _is_secret(before if before.startswith("-") else "", word):
+            elif not word.startswith("-") and _is_secret(_FLAG, before if before.startswith("-") else "", word):
                 found.append((f"{before} ", word))
         self._replacements: dict[str, str] = {}
         seen: dict[str, int] = {}
@@ -49,5 +55,5 @@ class Secrets:
         return self._pattern.sub(lambda found: self._replacements[found[0]], value) if isinstance(value, str) else value
 
 
-def _is_secret(name: str, value: str) -> bool:
-    return not _HARMLESS.fullmatch(value) and bool(_NAME.search(name[:200]) or _VALUE.search(value[:2000]))
+def _is_secret(names: re.Pattern[str], name: str, value: str) -> bool:
+    return not _HARMLESS.fullmatch(value) and bool(names.search(name[:200]) or _VALUE.search(value[:2000]))

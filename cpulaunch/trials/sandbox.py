@@ -8,14 +8,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import itertools
 import os
+import shutil
+import stat
 import struct
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
-from cpulaunch.probe.root import Root, is_under, read_mounts
+from cpulaunch.probe.root import Mount, Root, is_under, read_mounts
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _SLAVE = 1, 32, 0x1000, 0x4000, 0x40000, 0x80000
@@ -24,7 +26,9 @@ KERNEL = ("/proc", "/sys", "/dev")
 SHARED_MEMORY = "/dev/shm"
 # A socket cannot be reached through an overlay, and these hold those of user lookups and schedulers.
 _SERVICES = ("/run", "/var/lib/sss", "/var/spool")
-_MOST_SIBLINGS, _MOST_BINDS = 64, 1000
+_MOST_SIBLINGS = 64
+# Of a writable copy. Each trial makes its own, and a data set must stay where its speed is real.
+_MOST_ENTRIES, _MOST_IN_FOLDER, _MOST_BYTES, _LARGEST_FILE = 2000, 200, 32 << 20, 4 << 20
 # With their numbers in statfs. Over GPFS, PanFS or OceanStor an overlay mounts, and then gives stale handles or a
 # kernel panic. So no layer may lie on a type that is not listed here.
 OVERLAY_TYPES = {
@@ -112,33 +116,42 @@ def _mount_overlay(point: str, layers: str) -> bool:
     return False
 
 
-def _replace_shared_memory(spare: str, wanted: Iterable[str]) -> bool:
-    """Loader workers need to make files there, and users stage data there. Returns whether it has an overlay."""
-    status, real = os.statvfs(SHARED_MEMORY), _handle(SHARED_MEMORY)
-    os.mkdir(spare)
-    _call("mount", "tmpfs", spare, "tmpfs", 0, f"size={status.f_bavail * status.f_frsize}")
-    with contextlib.suppress(OSError):
-        if _mount_overlay(SHARED_MEMORY, _prepare_overlay(SHARED_MEMORY, f"{spare}/upper", f"{spare}/work", wanted)):
-            return True
-    os.mkdir(f"{spare}/new")
-    _call("mount", f"{spare}/new", SHARED_MEMORY, None, _BIND, None)
-    locked = [name for name in ("nosuid", "nodev", "noexec") if status.f_flag & _LOCKED_FLAGS[name]]
-    for entry in itertools.islice(os.scandir(real), _MOST_BINDS):
-        place = Path(SHARED_MEMORY, entry.name)
-        if entry.is_symlink():
-            place.symlink_to(os.readlink(entry.path))
-            continue
-        with contextlib.suppress(FileNotFoundError):  # Another job's, and gone by now.
-            place.mkdir() if entry.is_dir() else place.touch()
-            _call("mount", entry.path, str(place), None, _BIND, None)
-            _make_read_only(str(place), locked)
-    return False
+def _mount_copy(point: str, copy: str, mounts: Collection[str]) -> None:
+    """Puts a writable copy of a read-only folder's top in its place, for a wrapper's logs and new folders.
+
+    Large files, crowded folders and other mounts are not copied but bound in as they are.
+    """
+    real, entries, room = _handle(point), _MOST_ENTRIES, _MOST_BYTES
+    top = [entry.name for entry in islice(os.scandir(real), entries + 1)]
+    if len(top) > entries and point != SHARED_MEMORY:
+        return
+    os.makedirs(copy)
+    _call("mount", copy, point, None, _BIND, None)
+    pending, entries = [f"/{name}" for name in top], entries - len(top)
+    for name in pending:
+        source, place = real + name, point + name
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # The script could not reach it either.
+            status = os.lstat(source)
+            is_folder, is_own = stat.S_ISDIR(status.st_mode), place not in mounts and os.access(source, os.R_OK)
+            is_small = stat.S_ISREG(status.st_mode) and status.st_size <= min(room, _LARGEST_FILE)
+            if stat.S_ISLNK(status.st_mode) or (is_small and is_own):
+                shutil.copy2(source, place, follow_symlinks=False)
+                room -= status.st_size
+                continue
+            Path(place).mkdir() if is_folder else Path(place).touch()
+            if is_folder and is_own and "/." not in name:
+                inside = [f"{name}/{entry.name}" for entry in islice(os.scandir(source), _MOST_IN_FOLDER + 1)]
+                if len(inside) <= min(entries, _MOST_IN_FOLDER):
+                    pending += inside
+                    entries -= len(inside)
+                    continue
+            _call("mount", source, place, None, _BIND | _RECURSIVE, None)
 
 
-def _make_read_only(point: str, options: Collection[str]) -> None:
-    kept = sum(flag for name, flag in _LOCKED_FLAGS.items() if name in options)
+def _make_read_only(mount: Mount) -> None:
+    kept = sum(flag for name, flag in _LOCKED_FLAGS.items() if name in mount.options)
     try:
-        _call("mount", None, point, None, _REMOUNT | _BIND | _READ_ONLY | kept, None)
+        _call("mount", None, mount.point, None, _REMOUNT | _BIND | _READ_ONLY | kept, None)
     except OSError as error:
         # EINVAL: another mount hides it. What this process cannot reach, the script cannot either.
         if error.errno not in (errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOTCONN, errno.EINVAL):
@@ -154,6 +167,8 @@ def mount_over(folder: str, writable: Collection[str], wanted: Collection[str], 
     here = os.getcwd()
     _enter_namespaces()
     _call("mount", None, "/", None, _RECURSIVE | (_SLAVE if automounts else _PRIVATE), None)
+    if os.path.isdir(SHARED_MEMORY) and not os.path.ismount(SHARED_MEMORY):
+        _call("mount", SHARED_MEMORY, SHARED_MEMORY, None, _BIND, None)
     mounts = {mount.point: mount for mount in read_mounts(Root())}
     barriers = {*mounts, *KERNEL, *filter(os.path.isdir, _SERVICES)}
     exposed = [
@@ -170,13 +185,26 @@ def mount_over(folder: str, writable: Collection[str], wanted: Collection[str], 
                 options[lower] = _prepare_overlay(lower, f"{folder}/upper", f"{folder}/work/{number}", wanted)
     real = {path: _handle(path) for path in sorted(writable)}
     overlaid = [lower for lower, layers in options.items() if _mount_overlay(lower, layers)]
-    if os.path.isdir(SHARED_MEMORY) and not any(is_under(SHARED_MEMORY, path) for path in writable):
-        overlaid += [SHARED_MEMORY] * _replace_shared_memory(f"{real[folder]}/shm", wanted)
+    # Loader workers need to make files in /dev/shm, and users stage data there. Its upper layer is memory too.
+    memory = f"{real[folder]}/shm"
+    shared = mounts.get(SHARED_MEMORY) if not any(is_under(SHARED_MEMORY, path) for path in writable) else None
+    if shared:
+        status = os.statvfs(SHARED_MEMORY)
+        os.mkdir(memory)
+        _call("mount", "tmpfs", memory, "tmpfs", 0, f"size={status.f_bavail * status.f_frsize}")
+        with contextlib.suppress(OSError):
+            layers = _prepare_overlay(SHARED_MEMORY, f"{memory}/upper", f"{memory}/work", wanted)
+            overlaid += [SHARED_MEMORY] * _mount_overlay(SHARED_MEMORY, layers)
     for path, handle in real.items():
         _call("mount", handle, path, None, _BIND | _RECURSIVE, None)
-    for mount in exposed:
+    for mount in (*exposed, *filter(None, [shared])):
         if mount.point not in overlaid:
-            _make_read_only(mount.point, mount.options)
+            _make_read_only(mount)
+    apart = {*barriers, *overlaid, *writable}
+    if shared and SHARED_MEMORY not in overlaid:
+        _mount_copy(SHARED_MEMORY, f"{memory}/copy", apart)
+    if here != "/" and not any(is_under(here, path) for path in (*overlaid, *writable, *KERNEL)):
+        _mount_copy(here, f"{folder}/copy{here}", apart)
     os.chdir(here)
     return overlaid
 

@@ -105,6 +105,8 @@ def test_no_output_holds_a_secret(launch, tmp_path):
 def test_what_looks_like_a_secret(text, hidden):
     name, _, value = text.partition("=")
     assert Secrets([(name, value)]).hide(text) == (f"{name}=REDACTED" if hidden else text)
+    words = ["--sort-key", "length", "--eos-token=</end>", "--revision", "0f" * 20, "--hub-token=abcdefg"]
+    assert Secrets([], words).hide(" ".join(words)).count("REDACTED") == 1
 
 
 def test_a_hung_variant_is_a_row_and_a_failed_plain_python_is_no_baseline(launch):

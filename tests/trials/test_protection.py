@@ -30,7 +30,7 @@ def test_random_operations_look_real_and_change_nothing(tmp_path):
             (folder / "link").symlink_to("old/a")
             (folder / "dirlink").symlink_to("old/deep")
     (tmp_path / "trial").mkdir()
-    config = {"folder": str(tmp_path / "trial"), "unprotected": [], "overlaid": []}
+    config = {"folder": str(tmp_path / "trial"), "unprotected": [], "overlaid": [], "mounted": False}
     before = contents(tmp_path / "protected")
 
     def transcript(root, variables):
@@ -95,17 +95,40 @@ def test_a_wrapper_makes_its_folder_and_keeps_its_log(project, kernel):
     assert contents(project) == before
 
 
-ATTACH = """import sqlite3; sqlite3.connect(":memory:").executescript("attach 'runs.db' as r; drop table r.runs")"""
+def test_without_an_overlay_a_wrapper_works_on_a_copy_of_the_small_files(project):
+    put(project, {"logs/train.log": "old", "out/a": "old", "config": "config", "big": "x" * (5 << 20), "run.sh": """
+        set -e
+        rm -r out
+        mkdir out
+        cp config out/
+        "$PYTHON" job.py > logs/train.log
+        grep trained logs/train.log
+        for path in big crowded/1 .git/HEAD; do test -s $path; if (: > $path) 2>&-; then exit 1; fi; done
+    """, "job.py": """
+        import os
+        assert os.listdir("out") == ["config"]
+        os.mkdir("out/1")
+        assert os.system("echo native > out/1/w") == 0 and os.listdir("out/1") == ["w"]
+        open("big", "w").close()
+        print("trained")
+    """, ".git/HEAD": "old", **{f"crowded/{number}": "old" for number in range(201)}})  # fmt: skip
+    before = contents(project)
+    result = trial("run.sh", kernel=READ_ONLY)
+    assert result.status == "ok", result.detail
+    assert contents(project) == before
+
+
+ATTACH = """import sqlite3; sqlite3.connect(":memory:").executescript("attach '../runs.db' as r; drop table r.runs")"""
 
 
 @pytest.mark.parametrize("kernel", [READ_ONLY, LANDLOCK])
-@pytest.mark.parametrize("line", ["echo new > kept; true", "rm kept", '"$PYTHON" attach.py'])
+@pytest.mark.parametrize("line", ["echo new > ../kept; true", "rm ../kept", '"$PYTHON" attach.py'])
 def test_a_write_that_is_not_diverted_fails_and_says_why(project, kernel, line):
-    put(project, {"kept": "old", "run.sh": line, "attach.py": ATTACH})
-    sqlite3.connect("runs.db").execute("create table runs (id)").connection.close()
-    before = contents(project)
+    put(project, {"../kept": "old", "run.sh": line, "attach.py": ATTACH})
+    sqlite3.connect("../runs.db").execute("create table runs (id)").connection.close()
+    before = contents(project.parent)
     result = trial("run.sh", kernel=kernel)
-    assert (result.status, contents(project)) == ("crashed", before)
+    assert (result.status, contents(project.parent)) == ("crashed", before)
     assert "skip it where CPULAUNCH_TRIAL is set" in result.detail
 
 
@@ -249,7 +272,7 @@ def test_a_folder_that_holds_a_mount_point_is_protected_too(project):
     put(project, {"log": "old", "data/a": "", "out/a": "old", "real/a": "", "job.py": """
         import os
         assert os.system("echo new > out/a && echo new > data/b && echo new > real/a") == 0
-        assert os.system("exec 2>&-; echo new > log") != 0
+        assert os.system("echo new > log") == 0
         open("log", "w").close()
     """})  # fmt: skip
     script = 'mount -t tmpfs none data && "$0" -m cpulaunch compare --rounds 1 --results ../r --writable real job.py'
@@ -267,9 +290,10 @@ def test_no_layer_of_an_overlay_lies_on_a_file_system_that_is_not_listed(project
     put(project, {"job.py": """
         import os, shutil, tempfile
         mounts = [line.split() for line in open("/proc/mounts")]
-        assert [(row[2], row[3][:2]) for row in mounts if row[1] == "/mnt"][-1] == ("ramfs", "ro")
+        kinds = [(row[2], row[3][:2]) for row in mounts if row[1] == "/mnt"]
+        assert ("ramfs", "ro") in kinds and "overlay" not in dict(kinds[kinds.index(("ramfs", "ro")) :])
         assert "ramfs" not in os.popen("stat -fc %T $(echo $CPULAUNCH_HOOK_TRIAL | cut -d'\\"' -f4)").read()
-        assert os.system("exec 2>&-; echo new > last.pt") != 0
+        assert os.system("echo shell > last.pt") == 0
         with tempfile.TemporaryDirectory() as folder:
             assert os.system(f"echo new > {folder}/made") == 0
             shutil.move(f"{folder}/made", "last.pt")

@@ -56,7 +56,8 @@ def _held_by(*roots: Any) -> Iterator[Any]:
             pending += islice(item.values() if kind is dict else item, _MOST_ITEMS * (4 if kind is dict else 1))
         else:
             pending += gc.get_referents(item)[: 4 * _MOST_ITEMS]
-            pending += vars(kind).values() if type(getattr(kind, "__getitem__", None)) is FunctionType else ()
+            if type(getattr(kind, "__getitem__", None)) is FunctionType:
+                pending += (member for base in kind.__mro__[:-1] for member in vars(base).values())
 
 
 def unshareable(*roots: Any) -> str:

@@ -36,8 +36,10 @@ SUMS = (
     "shard_idle_seconds",
 )
 # The fields of the same name in the watcher's LoopView.
-GAUGES = ("threads", "script_threads", "distributed", "workers", "prefetch", "iterable", "persistent")
-GAUGES += ("graph_nodes", "largest_tensor")
+GAUGES = (
+    *("threads", "script_threads", "distributed", "graph_nodes", "largest_tensor"),
+    *("workers", "prefetch", "iterable", "persistent"),
+)
 _RANK_VARIABLES = ("LOCAL_RANK", "CPULAUNCH_INSTANCE", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 

@@ -1,6 +1,7 @@
 """Diverts a trial's writes in Python, where the kernel cannot do it with an overlay mount.
 
-Config: `folder` (the trial's own), and the paths that are left alone: `unprotected` and `overlaid`.
+Config: `folder` (the trial's own); the paths that are left alone, `unprotected` and `overlaid`; and `mounted`,
+whether the kernel lets a write through only where it does no harm.
 """
 
 from __future__ import annotations
@@ -102,7 +103,7 @@ def divert(config: dict[str, Any]) -> None:
     unprotected = [*(f"{folder}/{name}" for name in ("out", "tmp", "samples", "computing")), "/sys"]
     unprotected += config["unprotected"]
     view = View(f"{folder}/mirror", unprotected, config["overlaid"])
-    divert_files(view)
+    divert_files(view, config["mounted"])
     for call in CALLS:
         patch("trial", call.target, functools.partial(_diverted_call, view, call), optional=True)
     patch("trial", "sqlite3.dbapi2:connect", functools.partial(_diverted_sqlite, view))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import errno
 import functools
 import io
@@ -98,8 +99,8 @@ def spell(path: Any, dir_fd: int | None = None) -> str:
 class Operations:
     """One method for each kind of `os` function. Each gets the real function first."""
 
-    def __init__(self, view: View) -> None:
-        self.view = view
+    def __init__(self, view: View, mounted: bool) -> None:
+        self.view, self._mounted = view, mounted
 
     def read(self, real: Function, path: Any, *args: Any, follow: bool = True, **kwargs: Any) -> Any:
         if isinstance(path, int) or self.view.untouched():
@@ -130,8 +131,13 @@ class Operations:
             return real(path, length)
         return real(self.view.for_writing(spell(path), os.O_RDWR | (0 if length else os.O_TRUNC)), length)
 
-    def create(self, real: Function, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> Any:
-        return real(self.view.for_creating(spell(path, dir_fd)), *args, **kwargs)
+    def mkdir(self, real: Function, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> Any:
+        name = spell(path, dir_fd)
+        place = self.view.for_creating(name)
+        if self._mounted and not self.view.find(name).hidden:
+            with contextlib.suppress(OSError):  # In the working directory's copy, other programs can use it too.
+                return real(self.view.visible_name(place), *args, **kwargs)
+        return real(place, *args, **kwargs)
 
     def symlink(self, real: Function, src: Any, dst: Any, *_: Any, dir_fd: Any = None, **__: Any) -> Any:
         return real(src, self.view.for_creating(spell(dst, dir_fd)))
@@ -223,15 +229,15 @@ def diverted_file_class(real: Any) -> Any:
     return FileIO
 
 
-def divert_files(view: View) -> None:
-    operations = Operations(view)
+def divert_files(view: View, mounted: bool) -> None:
+    operations = Operations(view, mounted)
     handlers: list[tuple[str, Function]] = [
         ("stat chdir getxattr listxattr statvfs", operations.read),
         ("lstat readlink", functools.partial(operations.read, follow=False)),
         ("access", operations.access),
         ("open", operations.open),
         ("truncate", operations.truncate),
-        ("mkdir", operations.create),
+        ("mkdir", operations.mkdir),
         ("symlink", operations.symlink),
         ("link", operations.link),
         ("unlink remove", operations.unlink),
