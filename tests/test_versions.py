@@ -9,7 +9,6 @@ import pytest
 
 from cpulaunch.process.ports import Reservation
 from tests import conda
-from tests.hook.test_threads import DEFAULTS, ON_TWO, READERS
 
 TRAINS = """
     import torch
@@ -58,13 +57,9 @@ def assert_learns(run, name="losses0"):
 def test_a_default_launch_changes_no_digit(run):
     threads = str(run("plan", "--json").json()["ranks"][0]["threads"])
     plain = assert_learns(run("job.py", script=TRAINS, command=[run.python], env={"MKL_NUM_THREADS": threads}))
-    assert assert_learns(run("job.py")) == plain
-
-
-def test_thread_variables_are_defaults(run):
-    """The hook reads bytecode to tell, which each Python changes."""
-    assert run(*ON_TWO, "job.py", script=READERS).out == "2 2 2 2 True\n2 2\n"
-    assert run(*ON_TWO, "job.py", script=DEFAULTS).out == "1" * 7
+    ours = run("job.py")
+    assert assert_learns(ours) == plain
+    assert "tensor allocator" in ours.err and "is off" not in ours.err
 
 
 def test_fast_ranks_under_the_watcher(run, tmp_path):

@@ -18,6 +18,7 @@ _MODULES = {  # of the features that share a room
     "threads": "defaults.threads",
     "placement": "defaults.placement",
     "memory": "defaults.memory",
+    "preloads": "defaults.preloads",
     "gloo": "ranks.gloo",
     "rank_checks": "ranks.rank_checks",
     "trial": "trial.progress",
@@ -33,6 +34,7 @@ def activate() -> None:
     from .core.notices import notices
     from .core.safety import claim_training, guarded, say
     from .core.steps import on_first_model
+    from .defaults.open_files import allow_open_files
     from .defaults.precision import check_first_backward
 
     provide_cpulaunch()
@@ -41,6 +43,7 @@ def activate() -> None:
     on_first_model(check_first_backward)
     if sys.platform == "linux":
         before_first_import(["torch"], _map_marker)
+        before_first_import(["torch"], allow_open_files)
     for variable in sorted(name for name in os.environ if name.startswith(FEATURE_PREFIX)):
         feature = variable[len(FEATURE_PREFIX) :].lower()
         try:

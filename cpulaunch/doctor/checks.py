@@ -222,14 +222,11 @@ def temp_dir(situation: Situation) -> Check:
 def open_files() -> Check:
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= _ENOUGH_FILES:
-        return Check("open files", OK, f"limit {'none' if soft == resource.RLIM_INFINITY else soft}")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a launch raises the soft limit
     if hard == resource.RLIM_INFINITY or hard >= _ENOUGH_FILES:
-        fix = f"`ulimit -n {65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)}` before the launch"
-    else:
-        fix = "torch.multiprocessing.set_sharing_strategy('file_system') in the script, or fewer --workers"
-    return Check("open files", WARN, f"limit {soft}; each tensor from a DataLoader worker holds one", fix)
+        return Check("open files", OK, f"limit {'none' if hard == resource.RLIM_INFINITY else hard}")
+    fix = "torch.multiprocessing.set_sharing_strategy('file_system') in the script, or fewer --workers"
+    return Check("open files", WARN, f"limit {hard}; each tensor from a DataLoader worker holds one", fix)
 
 
 def other_load(situation: Situation, load: dict[int, float]) -> Check:

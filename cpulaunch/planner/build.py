@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from cpulaunch.errors import UserError
-from cpulaunch.libraries import openmp_vendor
+from cpulaunch.libraries import LIBRARIES, openmp_vendor
 from cpulaunch.model import LOOPBACK, Note, Plan, RankGroup, RankPlan, Situation
 from cpulaunch.planner.allocator import Allocator, plan_allocator
 from cpulaunch.planner.features import plan_features
@@ -59,7 +59,9 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
         hooks["threads"] = {
             "ours": {name: ours[name] for name in threads if name in ours},
             "defaults": settings.threads is None,
-            "rank": mode in ("ddp", "outer"),
+            "cpus": len(share.cpus),
+            "strict": not binding.automatic,
+            "ranks": situation.outer.local_world_size if situation.outer else len(shares) * (mode == "ddp"),
             "force": settings.force_threads,
             "quiet": settings.quiet,
         }
@@ -75,7 +77,9 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
                 "ours": ours,
             }
             if mode in ("ddp", "outer"):
-                hooks["gloo"] = {"single_thread": share.threads == 1}
+                hooks["gloo"] = {"single_thread": share.threads == 1, "own_ranks": mode == "ddp"}
+            if preloads := _preloads_to_verify(allocator, openmp):
+                hooks["preloads"] = preloads
             if allocator.name != "system":
                 limits = [(size if path else size // len(shares), path) for size, path in situation.grant.memory_limits]
                 hooks["memory"] = {
@@ -89,8 +93,6 @@ def make_plan(situation: Situation, settings: Settings, command: Sequence[str] =
             hooks["split"] = {
                 "shards": [(shard.cpus, shard.threads) for shard in shards],
                 "forced": isinstance(settings.split, int),
-                "allocator": allocator.name,
-                "knobs": allocator.knobs,
                 "quiet": settings.quiet,
             }
         if mode == "ddp":
@@ -154,6 +156,15 @@ def _preload(situation: Situation, settings: Settings, allocator: Allocator, ope
     ]
     paths = [*kept, *filter(None, [allocator.preload, openmp.preload])]
     return {} if paths == theirs else {"LD_PRELOAD": ":".join(paths)}
+
+
+def _preloads_to_verify(allocator: Allocator, openmp: OpenMP) -> dict[str, tuple[str, str]]:
+    found = {}
+    if allocator.name in LIBRARIES:
+        found[f"--allocator {allocator.name}"] = ("posix_memalign", allocator.name)
+    if openmp.preload:
+        found[f"--omp {openmp.vendor}"] = ("GOMP_parallel", os.path.basename(openmp.preload))
+    return found
 
 
 def _temp_dir(situation: Situation, notes: list[Note]) -> dict[str, str]:

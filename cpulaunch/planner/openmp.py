@@ -63,6 +63,9 @@ def plan_binding(situation: Situation, settings: Settings, vendor: str, share: S
             notes.append(Note("inert", text, True))
         acting = {name: value for name, value in theirs.items() if vendor != "gnu" or name != "KMP_AFFINITY"}
         binding = _their_binding(acting, vendor, share, notes) if acting else None
+        if not binding and situation.grant.address_space_limited:
+            reason = "not pinned: under `ulimit -v` there is no room for the thread that undoes it beside other jobs"
+            binding = Binding(share._replace(pinned=False), {}, (), reason, automatic=True)
         binding = binding or _our_binding(vendor, share, "auto")
         # Inert here, but another library may bring the runtime that obeys it.
         for name in theirs.keys() - acting.keys():

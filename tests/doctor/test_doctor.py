@@ -21,7 +21,7 @@ def job(**facts):
 
 
 def test_a_real_examination_reads_placement_back_and_names_what_is_wrong(launch):
-    few_files = ("sh", "-c", 'ulimit -S -n 512; exec "$@"', "sh")
+    few_files = ("sh", "-c", 'ulimit -n 512; exec "$@"', "sh")
     run = launch("doctor", "--json", "--strict", prefix=few_files, env={"OMP_NUM_THREAD": "4"})
     report = json.loads(run.out)
     results = {check["name"]: check for check in report["checks"]}

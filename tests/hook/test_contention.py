@@ -41,7 +41,7 @@ def test_contention_shows_in_a_short_turn_among_many(spins_after):
 
 
 def test_a_trial_is_not_slowed_by_those_that_started_beside_it(spins_after, monkeypatch):
-    monkeypatch.setattr(trial, "ModelInputs", lambda: SimpleNamespace(size=0, layers=(), stop=lambda: None))
+    monkeypatch.setattr(trial, "ModelInputs", lambda *_: SimpleNamespace(size=0, layers=(), stop=lambda: None))
     monkeypatch.setattr(trial.Recorder, "_write", lambda *_: None)
     recorder = trial.Recorder({"folder": "", "warmup": 3, "measure": "steps"})
     assert not spins_after(ran=0.15, queued=0.1)

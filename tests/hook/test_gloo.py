@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -53,3 +54,18 @@ def test_a_rank_that_ends_just_after_a_collective_is_not_aborted(launch):
             reduced.wait()
     """
     assert launch("--ddp", 2, "job.py", script=script).succeeds().err.count("terminate called") == 0
+
+
+def test_a_one_node_job_listens_on_loopback_only_whatever_the_masters_name(launch):
+    script = """
+        import psutil, torch.distributed as dist
+        def listening(): return [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+        dist.init_process_group("gloo")
+        shared = next(dist.rendezvous("env://"))  # as RPC does
+        report(f"seen{RANK}", [listening(), int(os.environ["MASTER_PORT"])])
+        dist.barrier()
+    """
+    run = launch("--ddp", 2, "--master-addr", socket.gethostname(), "job.py", script=script).succeeds()
+    (first, port), (second, _) = run.value("seen0"), run.value("seen1")
+    assert ["127.0.0.1", port] in first and second
+    assert {address for address, _ in first + second} == {"127.0.0.1"}

@@ -159,7 +159,7 @@ def test_what_a_default_launch_patches(launch):
     """
     run = launch("--cpus", f"{CPUS[0]},{CPUS[1]}", "--smt", "job.py", script=script)
     without_torch, threads, with_torch, with_a_model = run.value("seen")
-    assert without_torch == ["os:_Environ.__contains__", "os:_Environ.get", "os:_Environ.setdefault"]
+    assert without_torch == ["os:_Environ.setdefault"]
     assert threads == 0
     lasting = ["torch.utils.data._utils.worker:_worker_loop", "torch:set_num_threads"]
     until_first_backward = ["torch.autograd:backward", "torch.autograd:grad"]

@@ -141,10 +141,33 @@ def test_gloo_threads_do_not_inherit_the_main_threads_cpu(launch):
     script = """
         import torch.distributed as dist
         dist.init_process_group("gloo")
-        threads = [int(thread) for thread in os.listdir("/proc/self/task")]
-        gloo = [mask(thread) for thread in threads if "gloo" in open(f"/proc/self/task/{thread}/comm").read()]
+        threads, gloo = [int(thread) for thread in os.listdir("/proc/self/task")], []
+        while not gloo:  # they name themselves once they run
+            gloo = [mask(thread) for thread in threads if "gloo" in open(f"/proc/self/task/{thread}/comm").read()]
         report("seen", [mask(), gloo])
     """
     main, gloo = launch(*ON_TWO, "--ddp", 1, "--affinity", "compact", "job.py", script=script).value("seen")
     assert main == TWO[:1]
-    assert gloo == [TWO] * max(len(gloo), 1)
+    assert gloo == [TWO] * len(gloo)
+
+
+@pytest.mark.parametrize("affinity", ["auto", "compact"])
+def test_forks_and_python_threads_that_compute_share_no_pinned_cpu(launch, affinity):
+    script = """
+        import threading, torch
+        def pins(): return [cpus for thread in os.listdir("/proc/self/task") if len(cpus := mask(int(thread))) == 1]
+        def compute_until(done):
+            torch.ones(1 << 20).exp()
+            while not done():
+                time.sleep(0.05)
+        if not os.fork():
+            compute_until(lambda: not pins())
+            os._exit(0)
+        assert os.wait()[1] == 0
+        compute_until(pins)
+        def no_doubles(): return len(found := pins()) == len(set(map(min, found)))
+        thread = threading.Thread(target=compute_until, args=[no_doubles])
+        thread.start()
+        thread.join()
+    """
+    launch(*ON_TWO, "--affinity", affinity, "job.py", script=script).succeeds()

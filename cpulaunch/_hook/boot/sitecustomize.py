@@ -45,8 +45,10 @@ def _start():
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.normpath(path) != here]
     try:
-        fresh = sys.hexversion >= 0x03080000 and "_cpulaunch_hook" not in sys.modules
-        if fresh and _is_main_interpreter() and not _is_launcher():
+        if sys.hexversion < 0x03090000:
+            if any(os.path.isdir(os.path.join(path, "torch")) for path in sys.path):  # else it is only a tool
+                raise RuntimeError("it needs Python 3.9 or newer")
+        elif "_cpulaunch_hook" not in sys.modules and _is_main_interpreter() and not _is_launcher():
             _activate(os.path.dirname(here))
     except Exception as error:
         if sys.stderr:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAIN_PID = "CPULAUNCH_MAIN_PID"  # the process that has built a model; all that it starts are its helpers
 _START_SECONDS = 10
+_SMALL_STACK, _M_ARENA_MAX = 2 << 20, -8
 _first_pid = os.getpid()
 
 
@@ -47,10 +48,25 @@ def guarded(function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
 
 def address_space_is_limited() -> bool:
     """By `ulimit -v` or `-d`. Kept memory counts there even once it is given back, and so do a thread's reserves."""
+    if sys.platform != "linux":
+        return False
     import resource
 
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return any(limit != resource.RLIM_INFINITY for limit in limits)
+
+
+def _start_small_thread(function: Callable[[], None], arguments: tuple[()]) -> None:
+    """A new thread would reserve a stack of `ulimit -s`, and 64 MiB for a malloc arena of its own."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+    usual = _thread.stack_size(_SMALL_STACK)
+    try:
+        _thread.start_new_thread(function, arguments)
+    finally:
+        _thread.stack_size(usual)
 
 
 def repeat(task: Callable[[], float | None]) -> None:
@@ -67,7 +83,7 @@ def repeat(task: Callable[[], float | None]) -> None:
     # Signals must interrupt the main thread, so this one blocks all. `signal` would import enum.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     try:
-        _thread.start_new_thread(loop, ())
+        (_start_small_thread if address_space_is_limited() else _thread.start_new_thread)(loop, ())
     finally:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     # Before Python 3.11.6, a thread that first runs while a short script shuts down crashes the process.

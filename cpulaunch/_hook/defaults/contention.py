@@ -12,7 +12,7 @@ import time
 
 from ..core.safety import repeat
 
-_CHECK_SECONDS = 0.25
+CHECK_SECONDS = 0.25
 # Shares of the time that the main thread could have run but had no CPU.
 _CONTENDED, _FREE = 0.12, 0.04
 _CALM_SECONDS = 2.0  # by the clock, so that they also pass while the process is stopped
@@ -34,14 +34,38 @@ def forget_contention() -> None:
         contention.forget()
 
 
-def _thread_masks() -> dict[int, set[int]]:
+def _pins() -> dict[int, set[int]]:
+    """The threads that have one CPU, oldest first."""
     masks = {}
     for thread in map(int, os.listdir("/proc/self/task")):
         try:
             masks[thread] = os.sched_getaffinity(thread)
         except OSError:
             continue  # it has ended
-    return masks
+    return {thread: mask for thread, mask in masks.items() if len(mask) == 1}
+
+
+def _place(masks: dict[int, set[int]]) -> None:
+    for thread, mask in masks.items():
+        if os.path.exists(f"/proc/self/task/{thread}"):  # the id of one that has ended may be another job's by now
+            try:  # noqa: SIM105
+                os.sched_setaffinity(thread, mask)
+            except OSError:
+                pass
+
+
+def unpin(whole: set[int]) -> dict[int, set[int]]:
+    """Returns the pins that it has undone. OpenMP pins each thread as it creates it, so call it again and again."""
+    pins = {thread: mask for thread, mask in _pins().items() if mask != whole}
+    _place(dict.fromkeys(pins, whole))
+    return pins
+
+
+def unpin_doubles(whole: set[int]) -> None:
+    """Each Python thread that computes gets a team of its own, which OpenMP pins to the same CPUs as the first."""
+    pins = _pins()
+    oldest = {min(mask): thread for thread, mask in reversed(pins.items())}
+    _place({thread: whole for thread, mask in pins.items() if oldest[min(mask)] != thread and mask != whole})
 
 
 class Contention:
@@ -61,30 +85,23 @@ class Contention:
         before, self._last, now = self._last, _schedstat(), time.monotonic()
         ran, queued = self._last[0] - before[0], self._last[1] - before[1]
         # Not a share of the clock's time, most of which a trial spends stopped.
-        if queued / max(ran + queued, _CHECK_SECONDS) > (_FREE if now < self._contended_until else _CONTENDED):
+        if queued / max(ran + queued, CHECK_SECONDS) > (_FREE if now < self._contended_until else _CONTENDED):
             self._contended_until = now + _CALM_SECONDS
         contended = now < self._contended_until
         if self._pinned:
             self._set_pinned(not (contended or self.never_pin))
         if self._spare_threads:
             self.set_spinning(not contended)
-        return _CHECK_SECONDS
+        return CHECK_SECONDS
 
     def _set_pinned(self, pinned: bool) -> None:
+        whole = os.sched_getaffinity(os.getpid())
         if pinned:
-            changes, self._pins = self._pins, {}
+            _place(self._pins)
+            self._pins = {}
+            unpin_doubles(whole)
         else:
-            # OpenMP pins each thread as it creates it, so new ones are looked for each time.
-            whole = os.sched_getaffinity(os.getpid())
-            narrow = {thread: mask for thread, mask in _thread_masks().items() if len(mask) == 1 < len(whole)}
-            self._pins.update(narrow)
-            changes = dict.fromkeys(narrow, whole)
-        for thread, mask in changes.items():
-            if os.path.exists(f"/proc/self/task/{thread}"):
-                try:  # noqa: SIM105
-                    os.sched_setaffinity(thread, mask)
-                except OSError:
-                    pass
+            self._pins.update(unpin(whole))
 
     def set_spinning(self, spinning: bool) -> None:
         if spinning and self._idle_team:

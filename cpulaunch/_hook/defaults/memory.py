@@ -178,10 +178,3 @@ def install(config: dict[str, Any]) -> None:
         before_first_import(["numpy", "torch"], start)
     else:
         start()
-
-
-class Allocator:
-    """What --split calls."""
-
-    def __init__(self, name: str, knobs: list[str]) -> None:
-        self.trim, self.keep_thread_heaps = trim, lambda: None

@@ -12,10 +12,10 @@ import os
 from ..core.imports import after_import, before_import
 from ..core.notices import notices
 from ..core.patching import patch
-from ..core.safety import guarded, is_main, repeat
+from ..core.safety import address_space_is_limited, guarded, is_main, repeat
 from ..core.steps import on_first_model, on_worker_start
 from ..core.torch_internals import NEW_PROCESS_GROUP
-from .contention import Contention
+from .contention import CHECK_SECONDS, Contention, unpin, unpin_doubles
 from .threads import DECIDING
 
 TYPE_CHECKING = False
@@ -53,14 +53,16 @@ class _Placement:
         self.automatic, self.ours = config["automatic"], config["ours"]
         self.asked_for = config["pinned"] and not self.automatic
         self.adaptive_spin = config["adaptive_spin"]
+        self.is_worker = False  # of a DataLoader, which computes on one thread
 
     def decide_binding(self) -> None:
         """Before OpenMP reads its variables. Pinning that nobody asked for ends where the script has its own idea."""
         resized = any(name in self.ours and os.environ.get(name) != self.ours[name] for name in DECIDING)
         theirs = any(os.environ.get(name) != self.ours.get(name) for name in _BINDING)
+        moved = os.sched_getaffinity(0) != self.cpus
         if not is_main():
             _drop_binding()
-        elif self.automatic and (resized or theirs or os.sched_getaffinity(0) != self.cpus):
+        elif self.automatic and (resized or theirs or moved or address_space_is_limited()):
             for name in _BINDING:
                 if name in self.ours and os.environ.get(name) == self.ours.pop(name):
                     del os.environ[name]
@@ -76,9 +78,15 @@ class _Placement:
         elif self.asked_for:
             text = "the threads are not pinned: a wrapper has loaded torch itself, or removed the OpenMP variables"
             on_first_model(lambda: notices.tell(text) if is_main() else None)
+        if self.threads == 1 or address_space_is_limited():
+            return  # what follows takes threads of our own
+        if bound and (self.automatic or self.asked_for):
+            os.register_at_fork(after_in_child=guarded(lambda: repeat(self._unpin_child)))
+        if bound and self.asked_for:
+            repeat(self._unpin_later_teams)
         pinned = bound and self.automatic
         spare_threads = max(len(self.cpus) - self.threads + 1, 1) if self.adaptive_spin else 0
-        if self.threads == 1 or not (pinned or spare_threads):
+        if not (pinned or spare_threads):
             return
         contention = Contention(pinned, spare_threads)
         repeat(contention.check)
@@ -92,6 +100,15 @@ class _Placement:
 
         if pinned:
             patch("placement", "torch:set_num_threads", unpin_other_counts)
+
+    def _unpin_later_teams(self) -> float:
+        unpin_doubles(self.cpus)
+        return CHECK_SECONDS
+
+    def _unpin_child(self) -> float | None:
+        """A fork inherits OpenMP's places, and would pin its team where its parent's and its siblings' are."""
+        unpin(os.sched_getaffinity(os.getpid()))
+        return None if self.is_worker else CHECK_SECONDS
 
     def _widen_for_children(self, torch: Any) -> None:
         """Under strict pinning the main thread has one CPU. What it starts gets the whole share instead."""
@@ -123,6 +140,7 @@ class _Placement:
             patch("placement", target, widened, optional=target.startswith("os:"))
 
     def place_worker(self, worker: int, workers: int) -> None:
+        self.is_worker = True
         # More workers than spare CPUs would queue there, where under plain python they could use all.
         too_many = workers > len(self.loader) and not self.own_cores
         if os.sched_getaffinity(0) == self.cpus:  # otherwise the script has placed itself

@@ -1,66 +1,93 @@
 """Decides between the planned thread count and the script's own.
 
-Config: `ours` (the thread variables that we set), `defaults` (whether nobody asked for their values),
-`rank` (whether the cores are shared out among ranks already), `force` (--force-threads) and `quiet`.
+A script sees our thread variables as set, and its own assignment or `setdefault` wins.
+
+Config: `ours` (the thread variables that we set), `defaults` (whether nobody asked for their values), `cpus` (how
+many they were planned for), `strict` (whether OpenMP pins the main thread), `ranks` (among how many the node's cores
+are shared out already, or 0), `force` (--force-threads) and `quiet`.
 """
 
 from __future__ import annotations
 
+import _thread
+import atexit
+import json
 import os
 import sys
 
-from ..core.imports import before_import
+from .. import FEATURE_PREFIX
+from ..core import torch_internals
+from ..core.imports import after_import, before_import
 from ..core.notices import notices
 from ..core.patching import patch
-from ..core.safety import is_main, say
+from ..core.safety import guarded, is_main, say
+from ..core.steps import on_backward, on_batch, on_step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType, FrameType
     from typing import Any
 
 DECIDING = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # torch's count follows these
+# These share out the cores among their workers, but only where the variables are unset.
+_POOLS = (
+    "joblib._parallel_backends:ParallelBackendBase._prepare_worker_env",
+    "distributed.nanny:_get_env_variables",
+    "ray._private.utils:set_omp_num_threads_if_unset",
+)
+# These do so among ranks, and would divide our ranks' cores a second time.
+_LIGHTNING = [f"lightning{dot}fabric.utilities.distributed:_set_num_threads_if_needed" for dot in "._"]
+_ACCELERATE = "accelerate.state:PartialState.__init__"
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def install(config: dict[str, Any]) -> None:
     notices.quiet = config["quiet"]
-    variables = _Variables(config["ours"], config["rank"])
+    variables = _Variables(config)
     for module in ("numpy", "torch"):
-        before_import(module, variables.withdraw_if_overridden)
-    if config["defaults"]:
-        variables.act_as_defaults()
+        before_import(module, variables.settle)
     if config["force"]:
-        _force_count()
+        after_import("torch", _force_count)
 
 
 class _Variables:
-    def __init__(self, ours: dict[str, str], rank: bool) -> None:
-        self._ours, self._rank = ours, rank
-        self._answers: dict[tuple[CodeType, int, str], bool] = {}
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config, self._ours = config, config["ours"]
+        if config["defaults"]:
+            self._act_as_defaults()
+        self._fit_mask()
         self._intact_at_start = not self._overridden()
 
     def _is_ours(self, name: object) -> bool:
-        try:
-            return type(name) is str and name in self._ours and self._ours[name] == os.environ[name]
-        except KeyError:
-            return False
+        return type(name) is str and name in self._ours and self._ours[name] == os.environ.get(name)
 
     def _overridden(self) -> list[str]:
         return [name for name in DECIDING if name in self._ours and not self._is_ours(name)]
 
-    def withdraw_if_overridden(self) -> None:
+    def _withdraw(self) -> dict[str, str]:
+        return {name: os.environ.pop(name) for name in self._ours if self._is_ours(name)}
+
+    def settle(self) -> None:
         """Before torch or numpy reads them. Our MKL_NUM_THREADS would win over the script's OMP_NUM_THREADS."""
         if overridden := self._overridden():
             name = overridden[0]
             if self._intact_at_start and is_main() and name in os.environ:
                 notices.tell(f"the script's {name}={os.environ[name]} wins over the planned {self._ours[name]}")
-            for name in filter(self._is_ours, self._ours):
-                del os.environ[name]
+            self._withdraw()
             self._ours = {}
+        elif not self._config["strict"]:
+            self._fit_mask()
 
-    def act_as_defaults(self) -> None:
-        """Whoever reads a variable gets our value. Whoever asks whether it is still free to set is told that it is."""
+    def _fit_mask(self) -> None:
+        """The job has bound this process to fewer CPUs, as mpirun and taskset do."""
+        if sys.platform != "linux" or len(mask := os.sched_getaffinity(0)) >= self._config["cpus"]:
+            return
+        cores = len(set(map(_siblings, mask)))
+        fewer = {name: str(cores) for name, count in self._ours.items() if self._is_ours(name) and int(count) > cores}
+        self._ours.update(fewer)
+        self._config["cpus"] = len(mask)
+        os.environ.update({**fewer, FEATURE_PREFIX + "THREADS": json.dumps(self._config)})  # for its own children
 
+    def _act_as_defaults(self) -> None:
         def setdefault(inner: Any) -> Any:
             def setdefault(environ: Any, key: Any, value: Any) -> Any:
                 if environ is os.environ and self._is_ours(key):
@@ -69,72 +96,63 @@ class _Variables:
 
             return setdefault
 
-        def contains(inner: Any) -> Any:
-            def __contains__(environ: Any, key: Any) -> Any:
-                return not self._seems_unset(key) and inner(environ, key)
+        def without_ours(inner: Any) -> Any:
+            def share_out(*args: Any, **kwargs: Any) -> Any:
+                hidden = self._withdraw()
+                try:
+                    return inner(*args, **kwargs)
+                finally:
+                    if not any(name in os.environ for name in hidden):
+                        os.environ.update(hidden)
 
-            return __contains__
+            return share_out
 
-        def get(inner: Any) -> Any:
-            def get(environ: Any, key: Any, default: Any = None) -> Any:
-                return default if self._seems_unset(key) else inner(environ, key, default)
-
-            return get
-
-        for name, wrap in (("setdefault", setdefault), ("__contains__", contains), ("get", get)):
-            patch("threads", f"os:_Environ.{name}", wrap)
-
-    def _seems_unset(self, name: Any) -> bool:
-        if not self._is_ours(name):
-            return False
-        caller = sys._getframe(2)
-        if caller.f_back and _package(caller) == "os":  # getenv
-            caller = caller.f_back
-        if "lightning" in _package(caller) and self._rank:  # it would divide a rank's cores by the ranks again
-            return False
-        place = (caller.f_code, caller.f_lasti, name)
-        if place not in self._answers:  # joblib passes each worker's share of the cores as the default
-            self._answers[place] = _package(caller) == "joblib" or _chooses_a_default(*place)
-        return self._answers[place]
+        patch("threads", "os:_Environ.setdefault", setdefault)
+        ranks = self._config["ranks"]
+        counts = [os.environ.get(name, "") for name in _LOCAL_RANKS]
+        jobs_own_rank = any(count.isdecimal() and int(count) > max(ranks, 1) for count in counts)
+        for target in (*_POOLS, *(() if ranks else _LIGHTNING), *([_ACCELERATE] if jobs_own_rank else ())):
+            patch("threads", target, without_ours, optional=True)
+        # torchrun decides in its __main__, which cannot be patched. So its ranks take the count that it would give.
+        if jobs_own_rank and "TORCHELASTIC_RUN_ID" in os.environ and self._is_ours("OMP_NUM_THREADS"):
+            self._withdraw()
+            os.environ["OMP_NUM_THREADS"] = "1"
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def _siblings(cpu: int) -> str:
+    try:
+        with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings", encoding="ascii") as file:
+            return file.read()
+    except OSError:
+        return str(cpu)
 
 
-def _chooses_a_default(code: CodeType, offset: int, name: str) -> bool:
-    """Whether the code that asks about a variable at this offset goes on to set it, or torch's count in its place."""
-    import dis
+def _force_count(torch: Any) -> None:
+    planned, set_threads = torch.get_num_threads(), torch_internals.resolve(torch_internals.SET_THREADS)
+    main_thread, told = _thread.get_ident(), False
 
-    instructions = list(dis.get_instructions(code))
-    # Python 3.11 may point into the cache that follows an instruction.
-    asking, *rest = instructions[sum(each.offset <= offset for each in instructions) - 1 :]
-    if (asking.opname, asking.arg) == ("CONTAINS_OP", 1) and any(each.argval == "set_num_threads" for each in rest):
-        return True  # `not in`
-    branched = False
-    for first, second, third in zip(rest, rest[1:], rest[2:]):
-        branched = branched or "_IF_" in first.opname
-        if first.opname == "POP_TOP" and not branched:
-            return False  # the statement has only shown the value
-        same_key = second.argval == name if name in code.co_consts else second.opname != "LOAD_CONST"
-        if first.argval == "environ" and same_key and third.opname == "STORE_SUBSCR":
-            return True
-    return False
-
-
-def _force_count() -> None:
-    told = False
+    def tell(text: str) -> None:
+        nonlocal told
+        if not told:
+            told = True
+            say(f"--force-threads: {text}")
 
     def wrap(inner: Any) -> Any:
         def set_num_threads(count: int) -> None:
-            nonlocal told
-            planned = sys.modules["torch"].get_num_threads()
             if not is_main() or type(count) is not int or count < 1:  # workers and pools must be able to drop to one
                 inner(count)
-            elif not told and count != planned:
-                told = True
-                say(f"--force-threads: keeping {planned} threads, where the script asks for {count}")
+            elif count != planned:
+                tell(f"keeping {planned} threads, where the script asks for {count}")
 
         return set_num_threads
 
+    def restore(*_: object, outcome: str = f"back to {planned}") -> None:
+        """A library such as numba resizes the team through OpenMP itself. Each thread has a count of its own."""
+        if _thread.get_ident() == main_thread and (count := torch.get_num_threads()) != planned and is_main():
+            set_threads(planned)
+            tell(f"a library has set {count} threads; {outcome}")
+
     patch("threads", "torch:set_num_threads", wrap)
+    for on_event in (on_step, on_backward, on_batch):
+        on_event(restore)
+    atexit.register(guarded(restore), outcome="no batch or step followed, at which that would have been undone")

@@ -9,7 +9,7 @@ import time
 from ..core.patching import patch
 from ..core.safety import guarded, is_main
 from ..core.torch_internals import NEW_PROCESS_GROUP
-from . import without_gpu
+from . import local_store, without_gpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,9 +75,11 @@ class _Gloo:
 
 
 def install(config: dict[str, Any]) -> None:
+    one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    if one_node and config["own_ranks"]:
+        local_store.install()
     if is_main():
         # Between nodes, a thread that waits for its turn would leave the network idle.
-        one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
         gloo = _Gloo(config["single_thread"] and one_node)
         patch("gloo", NEW_PROCESS_GROUP, gloo.wrap)
         atexit.register(guarded(gloo.wait_until_idle))  # first in, so it runs after the script's own
