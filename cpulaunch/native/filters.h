@@ -25,6 +25,11 @@ INLINE int all_of(ints x) {
 #endif
 }
 
+INLINE void prefetch_rows(const float *from, i64 rows, i64 pitch, i64 length) {
+    for (i64 i = 0; i < rows; i++)
+        for (i64 j = 0; j < length; j += LINE) __builtin_prefetch(from + i * pitch + j, 0, 2);
+}
+
 /* Keeps the compiler from loading a value again for each use. */
 INLINE floats in_register(floats x) {
 #if defined(__AVX512F__) || (defined(__AVX2__) && WIDTH == 8)
