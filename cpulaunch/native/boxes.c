@@ -3,9 +3,17 @@
 /* Copies `length` pixels of `count` channels, which are `pitch` apart in the image. Other lanes are read as 0. */
 INLINE void move_planar(int reading, float *image, i64 pitch, i64 count, floats *array, i64 length) {
     i64 x = 0;
-    for (; WIDTH == 16 && x + WIDTH <= length; x += WIDTH) /* takes each cache line at once */
-        if (reading) transpose_tile(count, WIDTH, image + x, pitch, (float *)(array + x), WIDTH, WIDTH, 1);
-        else transpose_tile(WIDTH, count, (float *)(array + x), WIDTH, image + x, pitch, WIDTH, 1);
+    /* Channels often share their cache sets. So long rows are written four at a time, and read by whole lines. */
+    for (i64 c = 0; !reading && c < count && length >= WIDTH; c += 4)
+        for (x = 0; x < length; x += WIDTH) {
+            const i64 at = MIN(x, length - WIDTH);
+            floats four[4];
+            UNROLLED for (int i = 0; i < 4; i++) four[i] = load_quads((float *)(array + at + i) + c, 4 * WIDTH, WIDTH);
+            transpose_quads(four);
+            UNROLLED for (int i = 0; i < 4; i++) if (count == WIDTH || c + i < count) store(image + (c + i) * pitch + at, four[i]);
+        }
+    for (; WIDTH == LINE && x + WIDTH <= length; x += WIDTH)
+        transpose_tile(count, WIDTH, image + x, pitch, (float *)(array + x), WIDTH, WIDTH, 1);
     for (; x < length && length >= 4; x += 4) {
         const i64 at = MIN(x, length - 4); /* the last four overlap those before them */
         floats four[4];
@@ -33,8 +41,9 @@ INLINE void move_box(int reading, const Images *images, const Box *box, floats *
         for (i64 y = top; y < top + rows; y++, array += columns) {
             const i64 inside = within(z, images->size[0]) && within(y, height) ? length : 0;
             const i64 pixel = (z * height + y) * width + left + before;
-            floats zero = splat(0);
-            for (i64 x = 0; reading && x < columns - inside; x++) array[x < before ? x : x + inside] = zero;
+            for (i64 x = 0; reading && x < before; x++) array[x] = in_register(splat(0)); /* a memset costs more */
+            for (i64 x = before + inside; reading && x < columns; x++) array[x] = in_register(splat(0));
+            if (!inside) continue;
             if (images->channels_last) {
                 float *at = image + pixel * channels + box->channel;
                 for (i64 x = before; x < before + inside; x++, at += channels)

@@ -64,7 +64,7 @@ typedef struct {
     Images from, to;
     i64 grid[3], step[3], phases[3], low[3], high[3]; /* low and high bound the shifts */
     const Tap *taps;
-    const int32_t *first; /* phase p has the taps from first[p] to first[p + 1] */
+    const int32_t *first; /* phase p has the taps from first[p] to first[p + 1], by rising shifts */
 } Pass;
 
 /* Declares a Pass, with its tables on the stack. */
@@ -82,11 +82,11 @@ static __attribute__((unused)) Pass pass_of(const Convolution *s, int transposed
         const i64 phases = p.phases[d] = transposed ? s->stride[d] : 1;
         p.step[d] = transposed ? 1 : s->stride[d], p.grid[d] = ceil_div(p.to.size[d], phases);
         for (i64 k = 0; k < s->kernel[d]; k++) {
-            const i64 at = k * s->dilation[d] - s->padding[d];
+            const i64 at = (transposed ? s->kernel[d] - 1 - k : k) * s->dilation[d] - s->padding[d];
             phase[d][k] = (at % phases + phases) % phases;
             shift[d][k] = transposed ? (phase[d][k] - at) / phases : at;
         }
-        p.low[d] = shift[d][transposed ? s->kernel[d] - 1 : 0], p.high[d] = shift[d][transposed ? 0 : s->kernel[d] - 1];
+        p.low[d] = shift[d][0], p.high[d] = shift[d][s->kernel[d] - 1];
     }
     /* A counting sort by phase: count, then place. */
     memset(first, 0, (volume(p.phases) + 2) * sizeof *first);
@@ -95,7 +95,8 @@ static __attribute__((unused)) Pass pass_of(const Convolution *s, int transposed
             for (i64 y = 0; y < s->kernel[1]; y++)
                 for (i64 x = 0; x < s->kernel[2]; x++, index++) {
                     int32_t *at = first + (phase[0][z] * p.phases[1] + phase[1][y]) * p.phases[2] + phase[2][x];
-                    if (placing) taps[at[1]++] = (Tap){{shift[0][z], shift[1][y], shift[2][x]}, index};
+                    const int32_t place = transposed ? volume(s->kernel) - 1 - index : index;
+                    if (placing) taps[at[1]++] = (Tap){{shift[0][z], shift[1][y], shift[2][x]}, place};
                     else at[2]++;
                 }
         for (i64 i = 0; i < volume(p.phases) && !placing; i++) first[i + 2] += first[i + 1];
