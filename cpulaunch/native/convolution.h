@@ -19,8 +19,8 @@ EXPORT Status convolve_direct(const Convolution *shape, i64 transposed, const fl
 /* One filter for each channel. */
 EXPORT Status convolve_depthwise(const Convolution *shape, i64 transposed, const float *from, const float *weight,
                                  const float *bias, float *to);
-/* One group, filters that end in 3 x 3, no stride and no dilation. A value that is not finite would spread over its
-   tile: then finite[0] becomes 0, and the result is not to be used. */
+/* One group, no stride and under 64 taps: a sequence, or filters that end in 3 x 3 and are not dilated. A value that is
+   not finite would spread over its tile: then finite[0] becomes 0, and the result is not to be used. */
 EXPORT Status convolve_winograd(const Convolution *shape, i64 transposed, const float *from, const float *weight,
                                 const float *bias, float *to, i64 *finite);
 

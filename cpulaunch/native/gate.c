@@ -48,7 +48,10 @@ static int is_wanted(const GateRule *rule, uint64_t keys, Stack *stack) {
     i64 numel, dim, *strides;
     if (torch.numel(tensor, &numel) || !numel || torch.dtype(tensor, &dtype)) return 0;
     if (dtype >= DTYPES || numel < rule->smallest[dtype]) return 0;
-    return !rule->only_strided || (!torch.dim(tensor, &dim) && dim && !torch.strides(tensor, &strides) && strides[dim - 1] != 1);
+    const int needs_batch = numel < rule->alone[dtype];
+    if (!rule->only_strided && !needs_batch) return 1;
+    if (torch.dim(tensor, &dim) || !dim || torch.strides(tensor, &strides)) return 0;
+    return !(rule->only_strided && strides[dim - 1] == 1) && !(needs_batch && strides[0] >= numel);
 }
 
 static void gate(void *functor, const OperatorHandle *handle, uint64_t keys, Stack *stack) {

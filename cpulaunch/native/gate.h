@@ -10,6 +10,7 @@ typedef struct {
     i64 arguments;        /* of the operator */
     i64 argument;         /* the tensor that decides */
     i64 smallest[DTYPES]; /* elements, by torch's number of the dtype */
+    i64 alone[DTYPES];    /* the same for a batch of 1 */
     i64 only_strided;     /* a tensor whose last stride is 1 is not wanted */
     i64 unusual_keys;     /* with one of these dispatch keys, a tensor may have no plain size: Python decides */
 } GateRule;

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
-from typing import Any
+from math import ceil, prod
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -17,6 +17,7 @@ from .operators import flags, replace_kernel, torchs_own
 
 TOLERANCE = 2e-6  # Winograd's transforms round too
 SMALLEST = 256  # elements of the input
+SMALLEST_ALONE = 20481  # in a batch of 1; with fewer, torch does without oneDNN and is done before Python would be
 _FORWARD, _BACKWARD = "aten::convolution", "aten::convolution_backward"
 _MOST_TAPS = 4096  # their tables are on the stack
 _MOST_ELEMENTS = 1 << 30  # offsets have 32 bits
@@ -27,8 +28,40 @@ _layers: dict[tuple[Any, ...], _Layer | None] = {}
 
 def install() -> None:
     _layers.clear()
-    replace_kernel(_FORWARD, _forward, smallest=SMALLEST)
-    replace_kernel(_BACKWARD, _backward, argument=1, smallest=SMALLEST)
+    replace_kernel(_FORWARD, _forward, smallest=SMALLEST, smallest_alone=SMALLEST_ALONE)
+    replace_kernel(_BACKWARD, _backward, argument=1, smallest=SMALLEST, smallest_alone=SMALLEST_ALONE)
+
+
+class _Axis(NamedTuple):
+    """In the order of native/convolution.h."""
+
+    inputs: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """A last axis that the filter does not cross is a dilation of the one before it. That makes rows longer."""
+    if len(axes) < 2 or axes[-1][2:5] != (1, 1, 0) or axes[-2].stride > 1:
+        return axes
+    width, (inputs, outputs, taps, _, padding, dilation) = axes[-1].inputs, axes[-2]
+    return _merged([*axes[:-2], _Axis(inputs * width, outputs * width, taps, 1, padding * width, dilation * width)])
+
+
+def _winograd_tiles(axes: list[_Axis]) -> tuple[int, int]:
+    """The tiles of an image, and the outputs of a tile. Zeros where the method does not apply."""
+    planes, rows, columns = axes
+    if {planes.stride, rows.stride, columns.stride, planes.dilation} == {1} and planes.taps < 8:
+        if rows.taps == columns.taps == 3 and rows.dilation == columns.dilation == 1:
+            return planes.outputs * ceil(rows.outputs / 4) * ceil(columns.outputs / 4), 16
+        # More padding makes a causal filter, where no rounding error may come from the future.
+        centred = 2 * columns.padding <= (columns.taps - 1) * columns.dilation + 1
+        if planes[:5] == rows[:5] == _Axis(1, 1)[:5] and 3 <= columns.taps < 64 and centred:
+            return ceil(columns.outputs / (4 * columns.dilation)) * columns.dilation, 4
+    return 0, 0
 
 
 class _Layer:
@@ -45,41 +78,34 @@ class _Layer:
         else:
             made = [(n + 2 * p - k) // s + 1 for n, s, k, p in zip(sizes, stride, spans, padding)]
         wide, narrow = (made, sizes) if self.transposed else (sizes, made)
-        images, channels, outputs, taps = len(x), weight.shape[1] * groups, len(weight), prod(kernel)
-        last = layout is not torch.contiguous_format
-        self.out_shape = (images, channels if self.transposed else outputs, *made)
-        self.key = (images, channels, outputs, groups, last, self.transposed, sizes, kernel, *stride, *dilation)
+        channels, outputs, last = weight.shape[1] * groups, len(weight), layout is not torch.contiguous_format
+        self.out_shape = (len(x), channels if self.transposed else outputs, *made)
+        self.key = (len(x), channels, outputs, groups, last, self.transposed, *sizes, *kernel, *stride, *dilation)
+
+        axes = [_Axis(*each) for each in zip(wide, narrow, kernel, stride, padding, dilation)]
+        depthwise = channels == outputs == groups > 1
+        axes = [_Axis(1, 1), _Axis(1, 1), *(axes if depthwise else _merged(axes))][-3:]
+        self.shape = native.Convolution(len(x), channels, outputs, groups, last, *zip(*axes))
+        self.unpadded_sequence = axes[1].taps == 1 and not axes[2].padding
 
         methods = []
         padded = prod(n + 2 * p + s for n, p, s in zip(wide, padding, stride))
         if (
             min(made) > 0
             and all(0 <= e < s for e, s in zip(extra, stride))
-            and max(taps, prod(stride)) <= _MOST_TAPS
-            and images * max(channels, outputs) * padded < _MOST_ELEMENTS
+            and max(prod(kernel), prod(stride)) <= _MOST_TAPS
+            and len(x) * max(channels, outputs) * padded < _MOST_ELEMENTS
         ):
-            if channels == outputs == groups > 1:
-                methods = ["depthwise"] * (prod(spans) <= _MOST_TAPS and prod(stride) <= 16)
+            if depthwise:
+                methods = ["depthwise"] if prod(spans) <= _MOST_TAPS and prod(stride) <= 16 else []
             elif not last:
                 methods = ["direct"]
-            if (
-                {groups, *stride, *dilation} == {1}
-                and kernel[-2:] == (3, 3)
-                and taps < 64
-                and min(channels, outputs) >= 8
-            ):
-                tiles = images * prod(made[:-2]) * prod(-(-n // 4) for n in made[-2:])
-                pays = tiles >= 8 and images * prod(made) >= 8 * tiles and min(channels, outputs) >= 16
+            tiles, tile = _winograd_tiles(axes)
+            if tiles and groups == 1 and min(channels, outputs) >= 8:
+                pays = len(x) * tiles >= 8 and 2 * prod(narrow) >= tiles * tile and min(channels, outputs) >= 16
                 methods = ["winograd", *methods] if pays else [*methods, "torch", "winograd"]
         self.methods = tuple(dict.fromkeys(each for each in [*methods, "torch"] if _is_on(each)))
         self.exact_methods = tuple(each for each in self.methods if each != "winograd")
-
-        if taps == prod(stride) == 1 and not any(padding):  # rows are longer if all pixels are one
-            wide = narrow = [prod(sizes)]
-        axes = [(1, 1, *each)[-3:] for each in (wide, narrow, kernel, stride)]
-        self.shape = native.Convolution(
-            images, channels, outputs, groups, last, *axes, (0, 0, *padding)[-3:], (1, 1, *dilation)[-3:]
-        )
 
     def choose(self, step: str, methods: tuple[str, ...], ours: Callable[[str], Any], own: Callable[[], Any]) -> str:
         def candidates() -> timing.Candidates:
@@ -166,7 +192,10 @@ def _forward(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     layer = _layer_of(x, weight, options)
     if layer is None or not (bias is None or (bias.dtype is torch.float32 and bias.shape == layer.out_shape[1:2])):
         return NotImplemented
-    methods = layer.methods if "winograd" in layer.methods and _is_learned(weight) else layer.exact_methods
+    winograd = "winograd" in layer.methods and _is_learned(weight)
+    if winograd and layer.unpadded_sequence:  # a script that has put zeros in front wants a causal filter
+        winograd = bool(x.detach()[(0, slice(None), *[0] * (x.dim() - 2))].any())
+    methods = layer.methods if winograd else layer.exact_methods
     ours = partial(layer.convolve, False, x, weight, None if bias is None else bias.contiguous(), layer.out_shape)
     method = layer.choose("forward", methods, ours, lambda: torchs_own(_FORWARD)(x, weight, bias, *options))
     out = None if method == "torch" else ours(method)
@@ -214,6 +243,7 @@ def samples() -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
     last = images.contiguous(memory_format=torch.channels_last)
     return [
         sample(functional.conv1d, torch.randn(2, 5, 300), 7, 5, 5, padding=2),
+        sample(functional.conv1d, torch.randn(2, 16, 50), 16, 16, 9, padding=4),
         sample(functional.conv2d, images, 9, 16, 3, 3, stride=2, padding=1),
         sample(functional.conv_transpose2d, images, 16, 16, 2, 2, stride=2),
         sample(functional.conv2d, images, 16, 1, 5, 5, stride=2, padding=2, groups=16),

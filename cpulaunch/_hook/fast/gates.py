@@ -29,10 +29,13 @@ class Gate:
         native.gate_open(self._slot, native.gate_find_kernel(name, overload, int(self._key)), original)
         internals.recompute_dispatch_table(operator)
 
-    def let_through(self, argument: int, smallest: dict[Any, int], only_strided: bool, unusual_keys: int) -> None:
-        sizes = tuple(smallest.get(vars(torch).get(name), sys.maxsize) for name in _DTYPES)
+    def let_through(
+        self, argument: int, smallest: dict[Any, tuple[int, int]], only_strided: bool, unusual_keys: int
+    ) -> None:
+        """`smallest` has the fewest elements that are wanted of a dtype: in any batch, and in a batch of 1."""
+        sizes = zip(*(smallest.get(vars(torch).get(name), (sys.maxsize, 0)) for name in _DTYPES))
         count = internals.argument_count(self._operator)
-        self._set_rule(self._slot, native.GateRule(count, argument, sizes, only_strided, unusual_keys))
+        self._set_rule(self._slot, native.GateRule(count, argument, *sizes, only_strided, unusual_keys))
 
     def call_original(self, /, *args: Any, **kwargs: Any) -> Any:
         self._bypass(self._slot)

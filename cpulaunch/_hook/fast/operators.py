@@ -41,6 +41,7 @@ class _Offer(NamedTuple):
     smallest: int
     dtypes: Sequence[Any]
     only_strided: bool
+    smallest_alone: int
 
 
 class _Kernel:
@@ -71,16 +72,17 @@ class _Kernel:
         offers = self.offers = [*self.offers, offer]
         if self._gate:
             alike = {each.argument for each in offers} == {offer.argument}
-            smallest: dict[Any, int] = {}
-            for each in sorted(offers, key=lambda each: -each.smallest):
-                smallest.update(dict.fromkeys(each.dtypes, each.smallest if alike else 1))
+            smallest: dict[Any, tuple[int, int]] = {}
+            for dtype in {dtype for each in offers for dtype in each.dtypes}:
+                sizes, alone = zip(*((each.smallest, each.smallest_alone) for each in offers if dtype in each.dtypes))
+                smallest[dtype] = (min(sizes), min(alone)) if alike else (1, 0)
             only_strided = alike and all(each.only_strided for each in offers)
             self._gate.let_through(offer.argument, smallest, only_strided, internals.tracing_keys() * self._at_autograd)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass and a function mode have had their turn, and must not see the operators that ours are made of.
         with self._without_overrides():
-            for family, function, argument, smallest, dtypes, _ in self.offers:
+            for family, function, argument, smallest, dtypes, _, _ in self.offers:
                 x = args[argument]
                 if self._at_autograd and self._is_traced(x):
                     break
@@ -117,12 +119,16 @@ def _replace(
     smallest: int = 1,
     dtypes: Sequence[Any] = (torch.float32,),
     only_strided: bool = False,
+    smallest_alone: int = 0,
 ) -> None:
-    """Offer `function` the calls of an operator like "aten::gru.input" whose `argument` has this size and type."""
+    """Offer `function` the calls of an operator like "aten::gru.input" whose `argument` has this size and type.
+
+    The gate also keeps back a batch of 1 with under `smallest_alone` elements.
+    """
     if (name, key) not in kernels:
         kernels[name, key] = _Kernel(name, key)
     family = getattr(function, "func", function).__module__.removeprefix(f"{__package__}.").partition(".")[0]
-    kernels[name, key].add(_Offer(family, function, argument, smallest, dtypes, only_strided))
+    kernels[name, key].add(_Offer(family, function, argument, smallest, dtypes, only_strided, smallest_alone))
 
 
 # Below autograd, derivatives, hooks, subclasses and transforms stay torch's, and every tensor is dense and real.

@@ -105,7 +105,7 @@ def _check_gates() -> None:
     gate = Gate(
         torch.ops.aten.sinc.default, "CPU", "CPU", lambda: override_operator("fast", "aten::sinc", "CPU", python_kernel)
     )
-    gate.let_through(0, {torch.float32: 3}, only_strided=True, unusual_keys=0)
+    gate.let_through(0, {torch.float32: (3, 0)}, only_strided=True, unusual_keys=0)
     with suppress(RuntimeError):  # an error of torch's must find its way through
         torch.zeros(1).to(torch.float8_e5m2).sinc()
     calls = [torch.zeros(6)[::2], torch.zeros(4)[::2], torch.zeros(5), torch.zeros(8).double()[::2]]

@@ -13,6 +13,11 @@ from tests.hook.fast import support
 from tests.hook.fast.support import assert_like_torch, derivatives, installed, kinds_of_data, scattered, threads
 
 
+@pytest.fixture(autouse=True)
+def _small_batches_of_one(monkeypatch):
+    monkeypatch.setattr(convolution, "SMALLEST_ALONE", 0)
+
+
 def last(x):
     return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
 
@@ -55,6 +60,10 @@ LAYERS = {
     "many channels of 7 x 7": ("winograd", lambda: layer((2, 80, 7, 7), 72, 3, padding=1)),
     "a wide image": ("winograd", lambda: layer((1, 16, 10, 230), 16, 3)),
     "a volume": ("winograd", lambda: layer((1, 16, 10, 8, 8), 17, 3, padding=(1, 0, 2))),
+    "a sequence, 3 taps": ("winograd", lambda: layer((2, 70, 101), 20, 3, padding=1)),
+    "a sequence, 7 taps": ("winograd", lambda: layer((1, 16, 900), 17, 7)),
+    "a sequence, dilated": ("winograd", lambda: layer((2, 16, 700), 16, 5, padding=100, dilation=50)),
+    "Inception's 7 x 1": ("winograd", lambda: layer((2, 16, 17, 17), 16, (7, 1), padding=(3, 0))),
     "a transposed 3 x 3": ("winograd", lambda: layer((2, 16, 8, 8), 24, 3, True)),
 }
 
@@ -62,7 +71,6 @@ LAYERS = {
 def random_layer(seed):
     draw = random.Random(seed)
     dims, method = draw.randint(1, 3), list(METHODS)[seed % 3]
-    dims = max(dims, 2) if method == "winograd" else dims
 
     def each(*choices):
         return tuple(draw.choices(choices, k=dims))
@@ -74,6 +82,8 @@ def random_layer(seed):
         channels = outputs = groups = draw.randint(2, 35)
     if method == "winograd":
         kernel, stride, dilation, groups = (*kernel[:-2], 3, 3), each(1), each(1), 1
+        if dims == 1:
+            kernel, dilation = each(*range(3, 14)), each(1, 1, 2, 9)
         channels, outputs = draw.randint(16, 35), draw.randint(16, 35)
     sizes = [(k - 1) * d + draw.randint(4, (300, 20, 7)[dims - 1]) for k, d in zip(kernel, dilation)]
     options = {"stride": stride, "dilation": dilation, "groups": groups, "padding": each(0, 1, 1, 3)}
@@ -112,6 +122,7 @@ def test_kinds_of_data_and_second_derivatives(method):
 @pytest.mark.parametrize("count", [3, 56, 192])
 def test_any_number_of_threads_gives_the_same_result_each_time(count):
     names = "a ResNet's stem", "many channels of 4 x 4", "many channels of 7 x 7", "a volume"
+    names += "a sequence, 3 taps", "a sequence, 7 taps"
     for make in [*METHODS.values(), *(LAYERS[name][1] for name in names)]:
         function, *inputs = make()
         exact = support.self_check.results(function, inputs, torch.float64)
@@ -176,6 +187,23 @@ def test_winograd_keeps_exact_zeros_and_receptive_fields(layout):
     assert methods_in(calls) == {"winograd"}
     assert expected.any() and torch.equal(out == 0, expected)
     assert int(x.grad.count_nonzero()) == 9 * x.shape[1]
+
+
+@pytest.mark.parametrize(
+    "convolve", [lambda x, w: F.conv1d(x, w, padding=4), lambda x, w: F.conv1d(F.pad(x, (4, 0)), w)]
+)
+def test_a_causal_filter_takes_nothing_from_the_future(convolve):
+    x, weight = torch.randn(2, 16, 100), torch.randn(16, 16, 5, requires_grad=True)
+    changed = torch.cat([x[..., :50], 1000 * x[..., 50:]], 2)
+    with installed("convolution") as calls:
+        assert torch.equal(convolve(x, weight)[..., :50], convolve(changed, weight)[..., :50])
+    assert calls
+
+
+def test_a_small_batch_of_one_stays_with_torch(monkeypatch):
+    monkeypatch.setattr(convolution, "SMALLEST_ALONE", 1000)
+    for shape, ours in [((1, 8, 100), False), ((2, 8, 50), True), ((1, 8, 125), True)]:
+        assert_like_torch("convolution", *layer(shape, 4, 3), ours=ours, second=False)
 
 
 def test_winograd_is_for_learned_filters_only():
