@@ -9,8 +9,10 @@
 #define GROUP 16          /* channels of one unrolled round of the inner loop */
 #define LINES (2 * WIDTH) /* of a panel: [pair of channels][line] integers, and then each line's step */
 #define ROWS (LINES / 4)  /* of a tile, whose sums stay in registers */
-#define SLICE 64          /* lines that one task measures */
-#define STREAMS 8
+#define SLICE 32          /* lines that a thread measures, at least */
+#define STREAMS 8         /* rows that are measured together, so that their loads overlap */
+#define TALL (128 / LINES) /* by WIDE panels, with their part of the result, stay in a core's cache */
+#define WIDE (256 / LINES)
 #define CHUNK 2048        /* lines of each operand that are packed at a time */
 /* A line's 2-norm, before rounding adds up to 8. By Cauchy-Schwarz no sum reaches 46341^2 > 2^31. */
 #define NORM 46300.f
@@ -75,17 +77,18 @@ INLINE floats as_floats(words x) {
 #define HAS_VNNI 0
 #endif
 
-/* Pass 1: each channel's largest magnitude. Rows are read STREAMS at a time, since they may be far from the core. */
+/* Pass 1: each channel's largest magnitude. */
 static void measure(const Side *x, i64 channels) {
     if (x->channel == 1) {
 #pragma omp for nowait
         for (i64 slice = 0; slice < x->slices; slice++) {
             float *sizes = x->sizes + slice * round_up(channels, GROUP);
-            for (i64 line = slice * SLICE; line < MIN(x->lines, (slice + 1) * SLICE); line += STREAMS) {
+            const i64 first = x->lines * slice / x->slices, end = x->lines * (slice + 1) / x->slices;
+            for (i64 line = first; line < end; line += STREAMS) {
                 const float *rows[STREAMS];
-                UNROLLED for (int i = 0; i < STREAMS; i++) rows[i] = x->data + MIN(line + i, x->lines - 1) * x->line;
+                UNROLLED for (int i = 0; i < STREAMS; i++) rows[i] = x->data + MIN(line + i, end - 1) * x->line;
                 for (i64 k = 0; k < channels; k += WIDTH) {
-                    floats peaks = line % SLICE ? load(sizes + k) : splat(0);
+                    floats peaks = line > first ? load(sizes + k) : splat(0);
                     UNROLLED for (int i = 0; i < STREAMS; i++)
                         peaks = larger(peaks, magnitude(load_some(rows[i] + k, channels - k, 0)));
                     store(sizes + k, peaks);
@@ -196,23 +199,35 @@ INLINE void multiply_panels(int vnni, i64 pairs, const float *a, const float *b,
     }
 }
 
-/* `tall` panels of a from the `i`th, by `wide` panels of b from the `j`th. */
-static void multiply_part(const Chunk *c, i64 i, i64 tall, i64 j, i64 wide) {
-    const int vnni = HAS_VNNI;
-    for (i64 block = 0; block < c->blocks; block++) {
-        const i64 pairs = round_up(MIN(c->channels - block * c->block, c->block), GROUP) / 2;
-        const i64 addend_row = block ? c->out_row : c->addend_row;
-        for (i64 y = i; y < MIN(i + tall, c->a.panels); y++)
-            for (i64 x = j; x < MIN(j + wide, c->b.panels); x++) {
-                const float *a = c->a.packed + (block * c->a.panels + y) * c->panel_floats;
-                const float *b = c->b.packed + (block * c->b.panels + x) * c->panel_floats;
-                const i64 rows = MIN(c->a.lines - y * LINES, LINES), columns = MIN(c->b.lines - x * LINES, LINES);
-                float *out = c->out + (y * c->out_row + x) * LINES;
-                const float *addend = block ? out : c->addend ? c->addend + (y * addend_row + x) * LINES : NULL;
-                if (vnni) multiply_panels(1, pairs, a, b, rows, columns, addend, addend_row, out, c->out_row);
-                else if (rows == LINES && columns == LINES) multiply_panels(0, pairs, a, b, LINES, LINES, addend, addend_row, out, c->out_row);
-                else multiply_panels(0, pairs, a, b, rows, columns, addend, addend_row, out, c->out_row);
-            }
+/* The `y`th panel of a by the `x`th of b. */
+static void multiply_block(const Chunk *c, i64 block, i64 y, i64 x) {
+    const i64 pairs = round_up(MIN(c->channels - block * c->block, c->block), GROUP) / 2;
+    const float *a = c->a.packed + (block * c->a.panels + y) * c->panel_floats;
+    const float *b = c->b.packed + (block * c->b.panels + x) * c->panel_floats;
+    const i64 rows = MIN(c->a.lines - y * LINES, LINES), columns = MIN(c->b.lines - x * LINES, LINES);
+    const i64 addend_row = block ? c->out_row : c->addend_row;
+    float *out = c->out + (y * c->out_row + x) * LINES;
+    const float *addend = block ? out : c->addend ? c->addend + (y * addend_row + x) * LINES : NULL;
+#define MULTIPLY(vnni, rows, columns) multiply_panels(vnni, pairs, a, b, rows, columns, addend, addend_row, out, c->out_row)
+    if (rows < LINES || columns < LINES) HAS_VNNI ? MULTIPLY(1, rows, columns) : MULTIPLY(0, rows, columns);
+    else HAS_VNNI ? MULTIPLY(1, LINES, LINES) : MULTIPLY(0, LINES, LINES);
+}
+
+/* The result is cut into stripes of columns, read row by row, and each thread takes an equal run of that. A run is
+   about square, and the same at each call: tasks that were dealt as they came lost 20% between two L3 caches. */
+static void multiply_share(const Chunk *c) {
+    const i64 threads = omp_get_num_threads(), down = c->a.panels, across = c->b.panels;
+    const i64 begin = down * across * omp_get_thread_num() / threads, end = down * across * (omp_get_thread_num() + 1) / threads;
+    const i64 wanted = sqrtf(threads * across / (2 * down)), stripes = wanted ? MIN(wanted, across) : 1;
+    for (i64 stripe = 0; stripe < stripes; stripe++) {
+        const i64 left = across * stripe / stripes, width = across * (stripe + 1) / stripes - left;
+        const i64 from = begin - left * down, to = end - left * down, bottom = MIN(ceil_div(to, width), down);
+        for (i64 i = from > 0 ? from / width : 0; i < bottom; i += TALL)
+            for (i64 j = 0; j < width; j += WIDE)
+                for (i64 block = 0; block < c->blocks; block++)
+                    for (i64 y = i; y < MIN(i + TALL, bottom); y++)
+                        for (i64 x = j; x < MIN(j + WIDE, width); x++)
+                            if (from <= y * width + x && y * width + x < to) multiply_block(c, block, y, left + x);
     }
 }
 
@@ -231,16 +246,11 @@ static void multiply_chunk(const Chunk *c, int *failed) {
     for (const Side *x = &c->a; x <= &c->b; x++) {
 #pragma omp for nowait
         for (i64 task = 0; task < c->blocks * x->panels; task++)
-            if (!FAILED && !pack(c, x, task / x->panels, task % x->panels)) FAIL;
+            if (!FAILED && !pack(c, x, task % c->blocks, task / c->blocks)) FAIL;
     }
 #pragma omp barrier
-    i64 tall = 128 / LINES, wide = 256 / LINES; /* what the core's cache holds, or less, until all threads have enough */
-    while (tall * wide > 1 && ceil_div(c->a.panels, tall) * ceil_div(c->b.panels, wide) < 12 * (omp_get_num_threads() - 1))
-        *(tall >= wide ? &tall : &wide) /= 2;
-    const i64 across = ceil_div(c->b.panels, wide);
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < ceil_div(c->a.panels, tall) * across; task++)
-        if (!FAILED) multiply_part(c, task / across * tall, tall, task % across * wide, wide);
+    if (!FAILED) multiply_share(c);
+#pragma omp barrier
 }
 
 typedef struct {
@@ -258,7 +268,7 @@ INLINE i64 side_floats(const Product *p, i64 lines) {
 }
 
 static Side side_of(const Product *p, const Int16Operand *x, i64 batch, i64 line, i64 lines, i64 channel, float *room) {
-    const i64 slices = x->channel == 1 ? ceil_div(lines, SLICE) : 1;
+    const i64 slices = x->channel == 1 ? MIN(ceil_div(lines, SLICE), omp_get_num_threads()) : 1;
     const float *data = x->data + batch * x->batch + line * x->line + channel * x->channel;
     float *factors = room + slices * p->chunk_k;
     return (Side){data, x->line, x->channel, lines, slices, ceil_div(lines, LINES), room, factors, factors + p->chunk_k};
@@ -294,7 +304,7 @@ i64 int16_product(i64 batches, i64 m, i64 n, i64 k, const Int16Operand *a, const
     float *room = scratch_floats(floats_each * (apart ? threads : 1));
     int done = room != NULL;
     if (done && apart) {
-#pragma omp parallel for schedule(dynamic) reduction(&& : done)
+#pragma omp parallel for reduction(&& : done)
         for (i64 batch = 0; batch < batches; batch++)
             done = done && multiply_matrices(&p, batch, room + omp_get_thread_num() * floats_each, 0);
     } else {
