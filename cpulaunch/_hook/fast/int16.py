@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from .operators import replace_kernel, torchs_own
 
 TOLERANCE = 3e-4
 _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "baddbmm": 2}  # with the place of the right matrix
-# Below these, rounding the operands costs more than integers save.
-SHORTEST_SIDE, FEWEST_PRODUCTS = 48, 1 << 23
+# Below these, rounding and Python cost more than integers save. The first is per element of operands and result.
+LEAST_REUSE, FEWEST_PRODUCTS = 44, 1 << 24
+FEWEST_PIXELS = 128  # of a convolution, whose weights are rounded again for each image
 
 
 def install() -> None:
@@ -23,7 +25,11 @@ def install() -> None:
         return notices.tell("--int16 has no effect: it needs AVX2 or AVX-512, and torch uses neither here")
     for name, place in _PRODUCTS.items():
         for operator in (f"aten::{name}", f"aten::{name}.out"):  # compiled code calls the second
-            replace_kernel(operator, partial(_product, operator), argument=place, smallest=SHORTEST_SIDE**2)
+            replace_kernel(operator, partial(_product, operator), argument=place, smallest=LEAST_REUSE**2)
+    replace_kernel("aten::convolution", _convolution, argument=0, smallest=LEAST_REUSE * FEWEST_PIXELS)
+    replace_kernel(
+        "aten::convolution_backward", _convolution_backward, argument=1, smallest=LEAST_REUSE * FEWEST_PIXELS
+    )
 
 
 def _product(operator: str, *tensors: Any, **options: Any) -> Any:
@@ -32,8 +38,7 @@ def _product(operator: str, *tensors: Any, **options: Any) -> Any:
         return NotImplemented
     shape, out = (*a.shape[:-1], b.shape[-1]), options.get("out")
     if (
-        min(*a.shape[-2:], shape[-1]) < SHORTEST_SIDE
-        or a.numel() * shape[-1] < FEWEST_PRODUCTS
+        a.numel() * shape[-1] < max(FEWEST_PRODUCTS, LEAST_REUSE * (a.numel() + b.numel() + prod(shape)), 1)
         or (options.get("alpha", 1), options.get("beta", 1)) != (1, 1)
         or any(x.dtype is not torch.float32 for x in tensors)
         or any(x.dim() > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])) for x in added)
@@ -63,7 +68,49 @@ def _multiply(a: Any, b: Any, bias: Any, out: Any) -> Any:
     return out if done else NotImplemented
 
 
+def _is_pointwise(x: Any, weight: Any, options: tuple[Any, ...]) -> bool:
+    """Only those are plain products. For larger filters Winograd's method in fp32 saves more."""
+    stride, padding, dilation, transposed, _, groups = options
+    return (
+        x.dim() == weight.dim() > 2
+        and {groups, *stride, *dilation, *weight.shape[2:], *weight.stride()[1:]} == {1}
+        and not (transposed or any(padding))
+        and (x.dtype, x.shape[1]) == (weight.dtype, weight.shape[1])
+        and x.is_contiguous()
+        and prod(x.shape[2:]) >= FEWEST_PIXELS
+    )
+
+
+def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    if not _is_pointwise(x, weight, options) or (
+        bias is not None and (bias.dtype, bias.shape) != (x.dtype, weight.shape[:1])
+    ):
+        return NotImplemented
+    out = _product("aten::bmm", weight.flatten(1).expand(len(x), -1, -1), x.flatten(2))
+    if out is NotImplemented:
+        return out
+    return (out if bias is None else out.add_(bias[:, None])).unflatten(2, x.shape[2:])
+
+
+def _convolution_backward(gradient: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> Any:
+    options, (for_x, for_weight, for_bias) = rest[:-1], rest[-1]
+    if not (for_x and _is_pointwise(x, weight, options) and gradient.shape == (len(x), len(weight), *x.shape[2:])):
+        return NotImplemented
+    gradient = gradient.flatten(2)
+    dx = _product("aten::bmm", weight.flatten(1).T.expand(len(x), -1, -1), gradient)
+    if dx is NotImplemented:
+        return dx
+    dweight = None
+    if for_weight:
+        each = x.new_empty(len(x), *weight.shape[:2])  # given as `out`, which autocast leaves alone
+        dweight = torch.bmm(gradient, x.flatten(2).mT, out=each).sum(0).view_as(weight)
+    return dx.view_as(x), dweight, gradient.sum((0, 2)) if for_bias else None
+
+
 def samples() -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
     """With their gradients they have each layout, whole and partial tiles, and more than one block."""
-    calls = [(torch.nn.functional.linear, [(170, 300), (181, 300), (181,)]), (torch.bmm, [(8, 100, 90), (8, 90, 120)])]
+    calls = [
+        (torch.nn.functional.linear, [(250, 300), (229, 300), (229,)]),
+        (torch.conv2d, [(4, 150, 15, 15), (130, 150, 1, 1), (130,)]),
+    ]
     return [(function, tuple(map(torch.randn, shapes))) for function, shapes in calls if native.has_wide_vectors()]

@@ -20,7 +20,7 @@ from tests.hook.fast.support import (
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(int16, "FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(int16, "SHORTEST_SIDE", 1)
+    monkeypatch.setattr(int16, "LEAST_REUSE", 0)
     monkeypatch.setattr(native, "has_wide_vectors", lambda: True)
 
 
@@ -48,6 +48,20 @@ def test_layers_are_like_torchs():
         assert_like_torch("int16", functional.linear, x, torch.randn(35, 270), torch.randn(35))
     for added in ((3, 20, 1), (20, 33), ()):
         assert_like_torch("int16", torch.baddbmm, torch.randn(added), torch.randn(3, 20, 17), torch.randn(3, 17, 33))
+
+
+def test_only_pointwise_convolutions_are_taken():
+    x, weight, bias = torch.randn(3, 20, 12, 13), torch.randn(17, 20, 1, 1), torch.randn(17)
+    assert_like_torch("int16", torch.conv2d, x, weight, bias)
+    assert_like_torch("int16", lambda x, w: torch.conv1d(x, w).relu_(), x.flatten(2), weight[..., 0], tolerance=1e-2)
+    for function in (
+        lambda x, w: torch.conv2d(x, w, stride=2),
+        lambda x, w: torch.conv2d(x, w, padding=1),
+        lambda x, w: torch.conv2d(x, w[:16, :10], groups=2),
+        lambda x, w: torch.conv2d(x, w.to(memory_format=torch.channels_last)),
+        lambda x, w: torch.conv_transpose2d(x[:, :17].contiguous(), w[:, :17]),
+    ):
+        assert_like_torch("int16", function, x, weight, ours=False, second=False)
 
 
 def test_any_shape_and_layout_on_any_threads():
