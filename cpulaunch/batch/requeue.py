@@ -6,10 +6,11 @@ import math
 import os
 import signal
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from cpulaunch.batch.record import Record, RecordFolder
+from cpulaunch.batch.record import RESUME_JOB, Record, RecordFolder
 from cpulaunch.cluster.layout import nodes_of
 from cpulaunch.console import say
 from cpulaunch.errors import UserError, explained, shown
@@ -27,6 +28,7 @@ _RECHECK_SECONDS = 60  # a limit can be raised, and preemption lowers it
 _MAX_RESERVE_SECONDS = 30
 _DEADLINE_DOUBT_SECONDS = 2
 _KILL_WAIT_SECONDS = 60
+_MAX_FRUITLESS = 2
 # The scheduler's commands hold up the supervisor's loop, so a signal to the script goes out first.
 _DELIVERY_SECONDS = 1.5 * SIGNAL_ROUND_SECONDS
 
@@ -40,9 +42,14 @@ def requeueing(job: Job) -> Requeueing | None:
     if settings.job_script and not os.path.isfile(settings.job_script):
         raise UserError(f"--job-script: no such file: {shown(settings.job_script, 200)}; check the path")
     scheduler = named(batch.scheduler)(batch.job_id, job.environ, settings.job_script)
-    records = RecordFolder(scheduler, job.environ)
+    resumed = {**job.environ, **dict(settings.env)}.get(RESUME_JOB, "").strip()
+    records = RecordFolder(scheduler, job.environ, resumed)
     if os.environ.get(DONE_FILE) == str(records.done_file):
         return None  # an outer cpulaunch requeues this job already
+    if records.restarts == 0 and not resumed:
+        records.disown_checkpoints()
+    elif records.restarts == 0 and not records.has_checkpoints():
+        raise UserError(f"{RESUME_JOB}: job {shown(resumed)} has left no checkpoint; correct the id, or unset it")
     return Requeueing(_with_earlier_rank_count(job, records.previous), scheduler, records)
 
 
@@ -72,7 +79,8 @@ class Requeueing:
     def __init__(self, job: Job, scheduler: Scheduler, records: RecordFolder) -> None:
         settings, outer = job.settings, job.situation.outer
         self._scheduler, self._records = scheduler, records
-        self._next = Record(records.restarts + 1, _script(job))
+        self._next = Record(records.restarts + 1, _script(job), 0, records.chain, records.previous.fruitless)
+        self._launch = f"{zlib.crc32(ascii(job.target and job.target.words).encode()):08x}"
         self._limit, self._quiet = settings.requeue or 0, settings.quiet
         self._rank = outer.rank if outer else 0  # where each rank has its own cpulaunch, only the first requeues
         self._plan_the_margin(settings.walltime or math.inf, settings.margin)
@@ -81,7 +89,7 @@ class Requeueing:
         self._warnings = (signals.named(*scheduler.warnings) | {self._warning}) - self._stops
         self._stop: Stop | None = None
         self._handover: Handover | None = None
-        self._warned = self._has_tried_requeue = self._has_ended = False
+        self._warned = self._has_tried_requeue = self._has_ended = self._has_told_unsaved = False
         self._last_call_at = math.inf
         self.job = self._prepared(job)
         # Even where the job script has ignored them, to save its shell.
@@ -115,6 +123,8 @@ class Requeueing:
             "stop_signals": sorted((self._stops - {signal.SIGINT, signal.SIGQUIT}) | self._warnings | {self._warning}),
             "time_to_save": self._margin - self._reserve,
             "world_file": str(records.world_file),
+            "work": {"saved": str(records.saved_file), "unsaved": str(records.unsaved_file)},
+            "chain": {"folder": str(records.checkpoints), "run": records.run_name, "launch": self._launch},
         }
         # A rank that has died of the warning must not cut another's save short.
         job = replace(job, settings=replace(job.settings, grace=max(job.settings.grace, self._margin)))
@@ -226,7 +236,7 @@ class Requeueing:
     def _conclude(self, status: int) -> int:
         supervisor = self._supervisor
         if not self._warned and self._stop is None and not (self._rank == 0 and self._scheduler.preempted()):
-            return self._final(status)
+            return self._final(status, finished=True)
         self._warned = True
         tree.kill_descendants(sparing=supervisor.children)  # nothing of this run may meet the next
         if self._rank != 0:
@@ -235,8 +245,10 @@ class Requeueing:
             supervisor.run_until(lambda: False, SIGNAL_ROUND_SECONDS)
         if self._records.is_done():
             self._tell("the script declared itself done")
-            return self._final(status)
+            return self._final(status, finished=True)
+        self._tell_unsaved()
         if self._stop not in (None, Stop.CUT_SHORT):
+            self._write_record(self._scheduler.id)  # again, now that the script has had its time to save
             return self._final(status)
         self._requeue()
         if self._handover is None:
@@ -247,7 +259,18 @@ class Requeueing:
             supervisor.run_until(lambda: supervisor.signalled_at > before, min(_KILL_WAIT_SECONDS, self._reserve))
         return self._handover.status
 
-    def _final(self, status: int) -> int:
+    def _tell_unsaved(self) -> None:
+        steps, seconds = self._records.unsaved()
+        saved = self._records.has_saved()
+        if not self._has_told_unsaved and (steps or saved is False):
+            self._has_told_unsaved = True
+            work = f"{counted(steps, 'step')} ({clock(seconds)})" if steps else clock(seconds)
+            since = "since the last checkpoint" if saved else "as this run wrote no checkpoint"
+            self._supervisor.say(f"not saved: {work} of work, {since}")
+
+    def _final(self, status: int, finished: bool = False) -> int:
+        if finished and status == 0 and self._rank == 0:
+            self._records.delete_checkpoints(self._launch)
         if status == REQUEUE_STATUS and self._scheduler.needs_our_exit:
             self._supervisor.say(
                 f"{self._scheduler.title} would requeue on the script's status {status}; exiting with 1"
@@ -258,11 +281,20 @@ class Requeueing:
     def _write_record(self, job_id: str) -> bool:
         try:
             if self._rank == 0:
+                if self._records.has_saved():
+                    self._next = self._next._replace(fruitless=0)
                 self._records.write(job_id, self._next._replace(ranks=self._records.world_size()))
         except OSError as error:
             self._supervisor.say(f"cannot record this run for the next: {error}")
             return False
         return True
+
+    def _is_fruitless(self) -> bool:
+        """A run that was preempted may just not have reached its first checkpoint."""
+        if self._records.has_saved() is not False:
+            return False
+        at_the_limit = time.monotonic() >= self._deadline - self._margin
+        return at_the_limit or (self._stop is None and not self._scheduler.preempted())
 
     def _requeue(self) -> None:
         """At most once: a submission whose answer was lost may have been taken."""
@@ -270,8 +302,18 @@ class Requeueing:
             return
         self._has_tried_requeue = True
         count, limit, tell = self._next.restarts, self._limit, self._supervisor.say
+        self._tell_unsaved()
+        if self._is_fruitless():
+            self._next = self._next._replace(fruitless=self._next.fruitless + 1)
+            if self._next.fruitless >= _MAX_FRUITLESS:
+                tell(
+                    f"not requeued: {_MAX_FRUITLESS} runs in a row have written nothing but logs, so the next would "
+                    "do the same work again; make the script save a checkpoint and resume from it"
+                )
+                return
+        how = f" with --env {RESUME_JOB}={self._records.chain}" * self._records.has_checkpoints()
         if count > limit:
-            tell(f"the script is unfinished, and --requeue {limit} is used up; submit the job again to go on")
+            tell(f"the script is unfinished, and --requeue {limit} is used up; submit the job again{how} to go on")
             return
         # Where only the record counts the runs, a job without it would be requeued for ever.
         if not self._write_record(self._scheduler.id) and self._scheduler.needs_our_exit:
@@ -279,7 +321,7 @@ class Requeueing:
         try:
             self._handover = self._scheduler.requeue(count)
         except CommandFailed as error:
-            tell(f"the job was not requeued: {error}; submit it again to go on")
+            tell(f"the job was not requeued: {error}; submit it again{how} to go on")
             return
         if self._handover.next_id != self._scheduler.id:
             self._write_record(self._handover.next_id)

@@ -161,6 +161,8 @@ class Ranks:
         status, stop_signals = signals.shell_status(script.code), self.scripts.stop_signals
         if status and not self._aborted and self._first is None:
             expected = bool(stop_signals) and status - 128 in (*stop_signals, signal.SIGKILL)
+            if self._job.settings.requeue is not None:  # the hook ends a rank as if it had died of the warning
+                expected |= self.scripts.signalled and status - 128 in signals.STOP_OR_WARNING
             out_of_memory = _oom_kills() > self._oom_kills
             self._failures.append(Failure(script.label, status, script.first.streams, expected, out_of_memory))
             self._supervisor.call_later(_CAUSE_SECONDS * self._failures[-1].lost_a_peer, self._name_the_cause)

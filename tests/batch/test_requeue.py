@@ -1,6 +1,7 @@
 """When a chain of runs goes on and when it ends, on mock schedulers and with real processes."""
 
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -76,6 +77,78 @@ def test_an_exit_without_a_warning_ends_the_chain(make_cluster, status, expected
     cluster.start()
     assert cluster.finish() == expected
     assert cluster.queued() == []
+
+
+WRITES = """
+    import json, os, tempfile, time
+    run = int(os.environ["CPULAUNCH_RESTART_COUNT"])
+    for name in "train.log", "metrics.csv", "events.out.tfevents.1":
+        open(name, "w").close()
+    tempfile.NamedTemporaryFile(dir=".").close()
+    if run == 1:
+        open("state.new", "w").close()
+        os.rename("state.new", "state")
+    if run == 3:  # results that it reads to find out where to go on
+        open("results.jsonl").close()
+    open("results.jsonl", "a").close()
+    open("ready", "a").close()
+    import cpulaunch
+    while not cpulaunch.should_stop():
+        time.sleep(0.02)
+"""
+
+
+def test_two_runs_in_a_row_that_write_only_logs_end_the_chain(torque):
+    submit(torque, "--requeue", "9", source=WRITES)
+    for run in range(6):
+        torque.start_until().send_signal(signal.SIGUSR1)
+        assert (torque.finish(), len(torque.queued())) == (75, run < 5), torque.output
+        assert ("wrote no checkpoint" in torque.output) == (run not in (1, 3))
+    assert "not requeued: 2 runs in a row have written nothing but logs" in torque.output
+
+
+def test_the_steps_since_the_last_save_are_told(torque):
+    source = """
+        import time, torch, cpulaunch
+        model = torch.nn.Linear(1, 1)
+        for step in range(10):
+            model(torch.ones(1)).backward()
+            if step == 2:
+                torch.save(step, "state.pt")
+            open("loss.png", "w").close()
+        open("ready", "a").close()
+        while not cpulaunch.should_stop():
+            time.sleep(0.02)
+    """
+    submit(torque, "--requeue", "1", source=source)
+    torque.start_until().send_signal(signal.SIGUSR1)
+    torque.finish()
+    assert re.search(r"not saved: 7 steps \(.*\) of work, since the last checkpoint", torque.output), torque.output
+
+
+def test_checkpoints_belong_to_one_chain_and_go_when_it_ends(torque):
+    source = SAVES_ON_WARNING.replace(
+        'open("ready", "w").close()',
+        """import json; chain = json.loads(os.environ["CPULAUNCH_HOOK_WALLTIME"])["chain"]
+    os.makedirs(chain["folder"], exist_ok=True); note(len(os.listdir(chain["folder"])))
+    os.makedirs("ours/step", exist_ok=True)
+    json.dump({"launch": chain["launch"], "path": "ours/step"}, open(chain["folder"] + "/a.json", "w"))
+    open("ready", "w").close()""",
+    )
+    first = submit(torque, "--requeue", "1", source=source)
+    for _ in range(2):
+        torque.start_until().send_signal(signal.SIGUSR1)
+        torque.finish()
+    assert f"submit the job again with --env CPULAUNCH_RESUME_JOB={first} to" in torque.output
+    submit(torque, "--requeue", "0", source=source)
+    torque.start_until().send_signal(signal.SIGUSR1)
+    torque.finish()
+    (torque.folder / "finish").touch()
+    for job, status in ("404", 2), (first, 0):
+        submit(torque, "--requeue", "1", "--env", f"CPULAUNCH_RESUME_JOB={job}", source=source)
+        torque.start()
+        assert (torque.finish(), (torque.folder / "ours").exists()) == (status, bool(status))
+    assert [event for event in events(torque) if event.isdecimal()] == ["0", "1", "0", "1"]
 
 
 def test_a_script_that_declares_itself_done_ends_the_chain(torque):

@@ -3,13 +3,14 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from importlib.util import find_spec
 
 import pytest
 
 from tests.batch import rigs
-from tests.batch.support import CPULAUNCH, wait_for, write
+from tests.batch.support import CPULAUNCH, REPOSITORY, wait_for, write
 
 pytestmark = rigs.shared_rig
 # Both nodes have the same real CPUs, so two pinned ranks would share one.
@@ -88,33 +89,41 @@ def test_one_cpulaunch_per_srun_task_requeues_once_after_all_have_saved(login):
     assert login.log.count("run 1 on") == 2
 
 
-@pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
-def test_lightning_saves_and_the_job_is_requeued_once(login):
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not all(map(find_spec, ["transformers", "lightning"])), reason="needs transformers and lightning")
+def test_two_ranks_of_the_trainer_and_then_lightning_cross_walltimes_with_no_edit(login):
+    """Job 0 is warned in the Trainer, and job 1 in Lightning. Job 2 ends both, and repeats them in one go."""
     source = """
-        import os, time
-        if os.environ["CPULAUNCH_RESTART_COUNT"] != "0":
-            raise SystemExit(0)
-        import torch, lightning
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(1, 1)
-            def training_step(self, batch):
-                print("training", flush=True)
-                time.sleep(0.2)
-                return self.layer(batch).sum()
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), lr=0)
-        trainer = lightning.Trainer(logger=False, enable_progress_bar=False, enable_checkpointing=False)
-        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10_000, 1)))
+        import itertools, os, time, torch, trainings
+        job, ticks = int(os.environ["CPULAUNCH_RESTART_COUNT"]), itertools.count(1)
+        def tick():
+            if next(ticks) >= (3, 11, 99)[job]:
+                print("slow in job", job, flush=True)
+                while not os.path.exists(f"warned{job}"):
+                    time.sleep(0.05)
+                time.sleep(1)
+        def train():
+            torch.manual_seed(0)
+            first = trainings.with_transformers(tick)
+            return first, trainings.with_lightning(tick, num_nodes=2, devices=1, enable_progress_bar=False)[:-1]
+        resumed, batches = train(), next(ticks) - 1
+        print("same weights:", resumed == train(), "after", batches, "batches", flush=True)
     """
-    write(login.folder / "lit.py", source)
-    job = login.batch("--walltime", "1h", "--requeue", "3", "--directive=--ntasks=1", "lit.py")
-    login.wait_for_log("training\n")
-    login.run("scancel", "--batch", "--signal", "USR1", job)
-    assert "Restarts=1" in final_record(login, job)
-    assert len(list(login.folder.glob("hpc_ckpt_*.ckpt"))) == 1
-    assert login.log.count("requeued as job") == 1
+    shutil.copy(REPOSITORY / "tests/hook/walltime/trainings.py", login.folder)
+    job = login.batch(*TWO_NODES, "--walltime", "1h", "--requeue", "3", write(login.folder / "both.py", source))
+    for run in range(2):
+        login.wait_for_log(f"slow in job {run}", seconds=400)
+        login.run("scancel", "--batch", "--signal", "USR1", job)
+        login.wait_for_log("sending SIGUSR1", run + 1)
+        (login.folder / f"warned{run}").touch()
+    login.wait_for_log("same weights", 2, seconds=400)
+    record = final_record(login, job)
+    assert "Restarts=2" in record and "JobState=COMPLETED" in record, login.log
+    batches = re.findall(r"same weights: True after (\d+) batches", login.log)
+    assert len(batches) == 2 and int(batches[0]) < 12, login.log
+    assert (login.log.count("resuming at step"), login.log.count("restoring the finished training")) == (2, 1)
+    assert "not saved" not in login.log and "last lines" not in login.log
+    assert not [*login.folder.rglob("_cpulaunch"), *login.folder.glob("hpc_ckpt*")]
 
 
 def test_a_handler_that_requeues_by_itself_is_not_doubled(login):

@@ -15,7 +15,7 @@ from .saves import has_unfinished_file, in_save_function, is_draft, may_be_check
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 POLL_SECONDS = 0.05
@@ -27,10 +27,10 @@ IDLE_AFTER_SAVE_SECONDS = 5.0
 class SafeEnding:
     """Costs nothing until `request`."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, before_exit: Callable[[], None]) -> None:
         self.signal: int | None = None
         self.saved_at = -IDLE_AFTER_SAVE_SECONDS
-        self._patience = patience
+        self._patience, self._before_exit = patience, before_exit
         self._requested_at = self._not_before = self._longest_pause = 0.0
         self._postponed = 0
         self._outlasted: list[int] = []
@@ -91,10 +91,14 @@ class SafeEnding:
             if self._is_saving(asking):
                 return
             say(f"ending the script between saves, on {signal.Signals(self.signal).name}")
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            os._exit(128 + self.signal)
+            self.end(self.signal)
+
+    def end(self, number: int) -> None:
+        self._before_exit()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(128 + number)
 
     def _overdue(self) -> bool:
         return time.monotonic() > self._requested_at + self._patience

@@ -13,6 +13,7 @@ import time
 from ..core.patching import patch
 from ..core.safety import is_training
 from .ending import SafeEnding
+from .work import Work
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,12 +27,13 @@ WARNING_MAY_FOLLOW_SECONDS = 5.0
 
 
 class Handlers:
-    def __init__(self, warning: int, stop_signals: list[int], time_to_save: float) -> None:
-        self.warning = warning
-        self.stop_requested = False
-        self.ending = SafeEnding(time_to_save)
+    def __init__(self, warning: int, stop_signals: list[int], time_to_save: float, work: Work) -> None:
+        self.warning, self.time_to_save, self.work = warning, time_to_save, work
+        self.stop_signal: int | None = None  # the first that has come
+        self.trainings = 0  # that are running, and will save and end by themselves
+        self.ending = SafeEnding(time_to_save, work.report)
         self._stop_signals = stop_signals
-        self._time_to_save = time_to_save
+        self._script_has_heard = False
         self._set_handler, self._get_handler = signal.signal, signal.getsignal
         self._handlers: dict[int, Any] = {}  # the script's
         self._arrived_at: dict[int, float] = {}
@@ -39,6 +41,15 @@ class Handlers:
         self._held: list[int] = []
         self._open_saves = 0
         self._patched = False
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.stop_signal is not None
+
+    @property
+    def script_may_stop(self) -> bool:
+        """Whether the script's own code may know of the signal."""
+        return self.stop_requested and (self._script_has_heard or "cpulaunch" in sys.modules)
 
     @property
     def intercepting(self) -> bool:
@@ -89,13 +100,18 @@ class Handlers:
 
     @contextlib.contextmanager
     def saving(self, path: str | None) -> Iterator[None]:
-        """Holds back the script's handlers, which would exit or save again in the middle of this save."""
-        if path is not None:
+        """Holds back the script's handlers, which would exit or save again in the middle of this save.
+
+        `path` is empty where it is not known, and None where nothing is stored.
+        """
+        if path:
             self.ending.before_save(path)
         here = threading.current_thread() is threading.main_thread()
         self._open_saves += here
         try:
             yield
+            if path is not None:
+                self.work.note_save()
         finally:
             self.ending.saved_at = time.monotonic()
             self._open_saves -= here
@@ -104,11 +120,13 @@ class Handlers:
 
     def _arrive(self, number: int, frame: Any) -> None:
         now = time.monotonic()
-        first = not self.stop_requested and number in self._stop_signals
-        self.stop_requested |= first
-        # The import tells of a should_stop() that the script may not have reached yet.
-        if first and "cpulaunch" in sys.modules:
-            self.ending.wait(self._time_to_save)
+        if not self.stop_requested and number in self._stop_signals:
+            self.stop_signal, self.work.warned = number, True
+            # The import tells of a should_stop() that the script may not have reached yet.
+            if self.trainings or "cpulaunch" in sys.modules:
+                self.ending.wait(self.time_to_save)
+        if number in self._stop_signals:
+            self.work.report()
         if not callable(self._handlers.get(number)):
             self._arrive_unhandled(number)
         elif now >= self._arrived_at.get(number, -REPEAT_SECONDS) + REPEAT_SECONDS:
@@ -137,8 +155,9 @@ class Handlers:
         handler = self._handlers[number]
         if not callable(handler):
             return
-        self.ending.wait(self._time_to_save)
+        self.ending.wait(self.time_to_save)
         self._running.add(number)
+        self._script_has_heard |= type(handler).__name__ != "_HandlersCompose"  # Lightning's
         try:
             with self.ending.postponed():
                 handler(number, frame)

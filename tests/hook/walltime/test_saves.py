@@ -228,11 +228,42 @@ def test_replacing_keeps_links_and_modes_and_leaves_no_draft(tmp_path):
 
 
 def test_what_a_rename_would_change_is_written_in_place(tmp_path):
-    (tmp_path / "a.pt").touch()
+    (tmp_path / "a.pt").write_text("old")
     os.link(tmp_path / "a.pt", tmp_path / "b.pt")
+    for text in "longer", "new":
+        assert replace_with(text, tmp_path / "a.pt") and text_of(tmp_path / "b.pt") == text
     os.mkfifo(tmp_path / "pipe")
-    for name in ("a.pt", "pipe", "missing/a.pt"):
+    for name in ("pipe", "missing/a.pt"):
         assert not replace_with("new", tmp_path / name)
+
+
+def test_a_full_disk_never_costs_the_previous_checkpoint(launch, tmp_path):
+    in_a_small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m,nr_inodes=16 none disk && "$@"', "-"]
+    (tmp_path / "disk").mkdir()
+    if launch(command=[*in_a_small_disk, "true"]).status:
+        pytest.skip("needs namespaces")
+    source = """
+        import contextlib, itertools, torch, safetensors.torch as safe
+        def kept(save, load, path, size):
+            try:
+                save({"x": torch.zeros(size)}, path)
+            except Exception:
+                return load(path)["x"].tolist() == [1] * 50_000
+        small = {"x": torch.ones(50_000)}
+        torch.save(small, "disk/a.pt"), torch.save(small, "disk/linked.pt"), safe.save_file(small, "disk/b")
+        os.link("disk/linked.pt", "disk/other.pt")
+        results = [kept(torch.save, torch.load, "disk/a.pt", 200_000)]
+        results.append(kept(safe.save_file, safe.load_file, "disk/b", 200_000))
+        results.append(kept(torch.save, torch.load, "disk/linked.pt", 100_000))  # the draft fits, and its copy not
+        with contextlib.suppress(OSError):
+            for name in itertools.count():
+                open(f"disk/{name}", "w").close()
+        report("kept", [*results, kept(torch.save, torch.load, "disk/a.pt", 1)])  # no room for the draft's folder
+    """
+    config = {"warning": signal.SIGUSR1, "stop_signals": [signal.SIGUSR1], "time_to_save": 600}
+    env = hook_variables({"walltime": config}, {})
+    run = launch("job.py", script=source, command=[*in_a_small_disk, sys.executable], env=env).succeeds()
+    assert (run.value("kept"), run.err.count("the previous file is kept")) == ([True] * 4, 4)
 
 
 def test_a_failed_save_keeps_the_previous_file(tmp_path):
