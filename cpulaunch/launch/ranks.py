@@ -198,9 +198,10 @@ class Ranks:
 def run_on_one_node(job: Job, supervisor: Supervisor) -> int:
     settings, is_ddp = job.settings, job.plan.mode == "ddp"
     run_id = settings.rdzv_id or os.urandom(8).hex()
-    if is_ddp and "GLOO_SOCKET_IFNAME" not in {**job.environ, **dict(settings.env)}:
-        # Otherwise gloo looks up the host's name, which may not resolve.
-        job = job.with_env({"GLOO_SOCKET_IFNAME": "lo" if sys.platform.startswith("linux") else "lo0"})
+    if is_ddp:
+        # Otherwise gloo and RPC listen on what the host's name resolves to, if it resolves.
+        unset = {"GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"} - {*job.environ, *dict(settings.env)}
+        job = job.with_env(dict.fromkeys(sorted(unset), "lo" if sys.platform.startswith("linux") else "lo0"))
     address, wanted_port = _master(settings)
     for attempt in range(settings.max_restarts + 1):
         with master_port(wanted_port) if is_ddp else contextlib.nullcontext(0) as port:
