@@ -37,6 +37,7 @@ LAYERS = [
 
 if __name__ == "__main__":
     operators.SECONDS_A_CASE = 0.2
+    operators.race(*operators.given(nn.ReLU(), IMAGES))  # the first backward pass imports SymPy
     operators.CASES = {
         f"{name}, {' × '.join(map(str, shape))}": partial(operators.given, layer, shape)
         for name, layer, shape in LAYERS

@@ -13,7 +13,7 @@ from . import native
 from .operators import ordinary, ordinary_backward, replace_composite, replace_kernel
 
 _KINDS = {"silu": 0, "mish": 1, "elu": 2, "tanh": 3}  # as in native/activations.h
-SMALLEST = 1 << 15  # elements
+SMALLEST = 1 << 16  # elements
 
 
 def install() -> None:
@@ -35,7 +35,7 @@ def samples() -> list[Any]:
     def clamp(x: Any) -> Any:
         return functional.hardtanh(x * 2, 0, 6, inplace=True)
 
-    return [(activate, [3 * torch.randn(2, 3, 75, 75), torch.randn(3)]), (clamp, [torch.randn(4 * SMALLEST + 3)])]
+    return [(activate, [3 * torch.randn(2, 3, 105, 105), torch.randn(3)]), (clamp, [torch.randn(4 * SMALLEST + 3)])]
 
 
 def _forward(kind: int, in_place: bool, x: Any, alpha: Any = 1, scale: Any = 1, rate: Any = 1) -> Any:

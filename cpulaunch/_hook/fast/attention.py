@@ -238,4 +238,4 @@ def _reference(options: _Options, q: Any, k: Any, v: Any, mask: Any) -> Any:
 def samples() -> list[Any]:
     attend, qkv = torch.nn.functional.scaled_dot_product_attention, list(torch.randn(3, 2, 3, 211, 20))
     found = [(attend, (*(x[:, :, :70] for x in qkv), torch.randn(70, 70)))]
-    return found + [(partial(attend, is_causal=True), qkv)] * native.has_wide_vectors()  # type: ignore[operator]
+    return found + [(partial(attend, is_causal=True), qkv)] * native.has_wide_vectors()

@@ -13,7 +13,7 @@ from . import native, timing
 
 WINDOW, ADAPTIVE, NEAREST, NEAREST_EXACT, LINEAR, CUBIC, REFLECT, REPLICATE = range(8)
 BY_WINDOW, BY_INPUTS = -1, 0
-SMALLEST = 1 << 14  # elements
+SMALLEST = 1 << 14  # elements a thread, from which the quickest of our kernels repays its call through Python
 _MOST_TAPS = 1 << 20  # along an axis; it keeps the kernels' tables under some tens of MB
 
 
@@ -35,6 +35,10 @@ class Grid(NamedTuple):
     outputs: tuple[int, ...]
     planes: int
     key: tuple[Any, ...]
+
+
+def smallest(factor: int = 1) -> int:
+    return int(factor * SMALLEST * min(torch.get_num_threads(), 16))  # with more, torch leaves some idle
 
 
 def is_planar(x: Any) -> bool:

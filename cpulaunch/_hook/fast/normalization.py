@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from . import native, timing
-from .grids import SMALLEST, is_planar
+from .grids import is_planar, smallest
 from .operators import replace_kernel, torchs_own
 
 _FORWARD, _BACKWARD = "aten::native_batch_norm", "aten::native_batch_norm_backward"
 
 
 def install() -> None:
-    replace_kernel(_FORWARD, _forward, smallest=SMALLEST)
-    replace_kernel(_BACKWARD, _backward, smallest=SMALLEST)
+    replace_kernel(_FORWARD, _forward, smallest=smallest(2))
+    replace_kernel(_BACKWARD, _backward, smallest=smallest(8))
 
 
 def samples() -> list[Any]:
@@ -25,7 +25,7 @@ def samples() -> list[Any]:
         out = torch.nn.functional.batch_norm(x, mean, variance, weight, bias, training=True)
         return out, weight * mean, weight * variance
 
-    return [(normalize, [torch.randn(3, 5, 35, 37) + 1, torch.randn(5), torch.randn(5)])]
+    return [(normalize, [torch.randn(3, 5, 135, 137) + 1, torch.randn(5), torch.randn(5)])]
 
 
 def _sizes(x: Any, *vectors: Any) -> tuple[int, int, int] | None:

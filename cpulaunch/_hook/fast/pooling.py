@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from . import native, timing
-from .grids import ADAPTIVE, BY_INPUTS, BY_WINDOW, SMALLEST, WINDOW, Axis, frozen, grid_of, is_planar, resampled
+from .grids import ADAPTIVE, BY_INPUTS, BY_WINDOW, WINDOW, Axis, frozen, grid_of, is_planar, resampled, smallest
 from .operators import replace_kernel
 
 Sizes = tuple[int, ...]
@@ -23,10 +23,11 @@ def install() -> None:
             (f"aten::avg_pool{rank}d", _average_axes, _average, _average_backward),
             (f"aten::_adaptive_avg_pool{rank}d", _adaptive_axes, _average, _average_backward),
         ]:
-            replace_kernel(name, partial(forward, name, axes_of, rank), smallest=SMALLEST)
+            replace_kernel(name, partial(forward, name, axes_of, rank), smallest=smallest())
             name += "_backward"
-            replace_kernel(name, partial(backward, name, axes_of, rank), argument=1, smallest=SMALLEST)
-    replace_kernel("aten::div.Scalar", _spread, smallest=4 * SMALLEST)
+            least = smallest(8 if backward is _max_backward else 1)  # torch's is nearly as quick
+            replace_kernel(name, partial(backward, name, axes_of, rank), argument=1, smallest=least)
+    replace_kernel("aten::div.Scalar", _spread, smallest=smallest(4))
 
 
 def samples() -> list[Any]:
@@ -35,7 +36,7 @@ def samples() -> list[Any]:
         deep = functional.max_pool3d(x, 2), functional.avg_pool3d(x, 2), functional.adaptive_avg_pool3d(x, 3)
         return functional.max_pool2d(x, 3, 2, 1), *flat, *deep
 
-    return [(pool, [torch.randn(2, 8, 63, 67)])]
+    return [(pool, [torch.randn(2, 32, 63, 67)])]
 
 
 def _max_axes(

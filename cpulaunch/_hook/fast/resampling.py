@@ -15,12 +15,12 @@ from .grids import (
     NEAREST_EXACT,
     REFLECT,
     REPLICATE,
-    SMALLEST,
     Axis,
     frozen,
     grid_of,
     is_planar,
     resampled,
+    smallest,
 )
 from .operators import replace_kernel
 
@@ -37,13 +37,13 @@ _INTERPOLATIONS = {
 
 def install() -> None:
     for name, form in _INTERPOLATIONS.items():
-        replace_kernel(name, partial(_interpolate, name, form), smallest=SMALLEST // 4)
+        replace_kernel(name, partial(_interpolate, name, form), smallest=smallest() // 4)
         name += "_backward"
-        replace_kernel(name, partial(_interpolate_backward, name, form), smallest=SMALLEST)
+        replace_kernel(name, partial(_interpolate_backward, name, form), smallest=smallest())
     for word, kind in ("reflection", REFLECT), ("replication", REPLICATE):
         for rank in (1, 2, 3):
             name = f"aten::{word}_pad{rank}d_backward"
-            replace_kernel(name, partial(_pad_backward, name, (kind, rank)), smallest=SMALLEST)
+            replace_kernel(name, partial(_pad_backward, name, (kind, rank)), smallest=smallest())
 
 
 def samples() -> list[Any]:
@@ -53,7 +53,7 @@ def samples() -> list[Any]:
         results += [functional.pad(x, (1, 2, 3, 0), mode) for mode in ("reflect", "replicate")]
         return *results, functional.interpolate(x[None], scale_factor=1.5, mode="trilinear", align_corners=True)
 
-    return [(resample, [torch.randn(2, 8, 30, 36)])]
+    return [(resample, [torch.randn(2, 16, 30, 36)])]
 
 
 def _interpolation_axes(shape: Sizes, form: Sizes, outputs: Sizes, *rest: Any) -> list[Axis] | None:

@@ -1,6 +1,6 @@
 """Times the ways to compute an operator, once for each shape, and keeps the verdict for all later runs.
 
-The ways round differently. So the first verdict that is stored holds for every process, also if it was only a guess.
+The ways round differently. So the first verdict that is stored holds for every process, even a seeded run's guess.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import torch
 
 from ..core.notices import first_line, notices
 from ..core.steps import warming_up
+from ..defaults.contention import _CONTENDED, _schedstat
 from . import cache
 from .operators import torchs_own
 
@@ -85,7 +86,7 @@ def step(function: Callable[..., Any], tensors: Sequence[Any], backward: bool = 
 
 
 def is_seeded() -> bool:
-    return torch.initial_seed() < _CHOSEN_SEEDS
+    return bool(torch.initial_seed() < _CHOSEN_SEEDS)
 
 
 def first_verdict(link: Path, verdict: str) -> str:
@@ -107,7 +108,10 @@ def _verdict(family: str, key: tuple[Any, ...], runs: Candidates) -> str:
     with suppress(OSError):
         name = os.readlink(link)
     if name not in runs:
-        name = _fastest(runs) or _nearest(*bucket) or next(iter(runs))
+        timed = _fastest(runs)
+        name = timed or _nearest(*bucket) or next(iter(runs))
+        if not timed and not is_seeded():
+            return _by_bucket.setdefault(bucket, name)  # a later run may be able to time it
         try:
             with suppress(FileNotFoundError):
                 if (not link.is_symlink() and link.exists()) or os.readlink(link) not in runs:
@@ -117,7 +121,7 @@ def _verdict(family: str, key: tuple[Any, ...], runs: Candidates) -> str:
             name = None if is_seeded() else name  # the next run with this seed could not follow it
             problem = error.strerror or first_line(error)
             notices.tell(f"--fast cannot store timings in {link.parent} ({problem}), so a run with a seed ignores them")
-    return _by_bucket.setdefault(bucket, name if name in runs else next(iter(runs)))
+    return _by_bucket.setdefault(bucket, name if name and name in runs else next(iter(runs)))
 
 
 def _flattened(key: Any) -> Iterator[object]:
@@ -137,7 +141,7 @@ def _nearest(kind: object, sizes: tuple[int, ...]) -> str | None:
 
 
 def _fastest(runs: Candidates) -> str | None:
-    """None if the budget does not allow a fair race, or if a candidate fails."""
+    """None if the budget or other processes do not allow a fair race, or if a candidate fails."""
     fixed = next(iter(runs))
     best = dict.fromkeys(runs, math.inf)  # the least of each, since noise only ever adds time
     winner = None
@@ -148,7 +152,7 @@ def _fastest(runs: Candidates) -> str | None:
                 return winner
             try:
                 best[name] = min(best[name], _seconds(runs[name]))
-            except (RuntimeError, MemoryError):
+            except (RuntimeError, MemoryError, TimeoutError):
                 return None
         winner = min(best, key=lambda name: best[name] * (_CLEARLY if name == fixed else 1))
         if number >= (best[fixed] < _LONG):  # past the first calls, in which oneDNN compiles
@@ -159,10 +163,15 @@ def _fastest(runs: Candidates) -> str | None:
 
 
 def _seconds(run: Run) -> float:
+    """Raises TimeoutError if others keep taking this process's cores, since times then say nothing."""
     global _spent
     warming_up.add("fast")  # until a trial has seen it
-    clock, work = perf_counter(), process_time()
-    run()
-    seconds = min(perf_counter() - clock, process_time() - work)  # the second leaves out a pause of the process
-    _spent += seconds
-    return seconds
+    limit = _spent + _LONG
+    while _spent < limit:
+        queued, clock, work = _schedstat()[1], perf_counter(), process_time()
+        run()
+        seconds = min(perf_counter() - clock, process_time() - work)  # the second leaves out a pause of the process
+        _spent += seconds
+        if _schedstat()[1] - queued <= seconds * _CONTENDED:
+            return seconds
+    raise TimeoutError

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cpulaunch._hook.fast import activations, normalization, operators, pooling, resampling, self_check
+from cpulaunch._hook.fast import activations, grids, operators, self_check
 from tests.hook.fast.support import (
     LIBRARIES,
     assert_batched_gradients_agree,
@@ -27,8 +27,8 @@ FAMILIES = "normalization", "pooling", "resampling", "activations"
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    for module in (normalization, pooling, resampling, activations):
-        monkeypatch.setattr(module, "SMALLEST", 4)
+    monkeypatch.setattr(grids, "SMALLEST", 1)
+    monkeypatch.setattr(activations, "SMALLEST", 4)
 
 
 def results(function, inputs, dtype=None):
@@ -245,7 +245,7 @@ def test_any_number_of_threads(count):
 def test_second_derivatives_and_strided_gradients():
     def layers(x):
         x = F.interpolate(F.instance_norm(x), scale_factor=2, mode="bilinear")
-        return F.avg_pool2d(F.max_pool2d(F.silu(x), F.relu6(x), 2), 2)
+        return F.avg_pool2d(F.max_pool2d(F.silu(x), 2), 2)
 
     x = torch.randn(2, 3, 10, 12)
     assert_like_torch(FAMILIES, layers, x)

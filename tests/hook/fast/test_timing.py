@@ -15,12 +15,13 @@ from tests.hook.fast.support import installed, threads
 
 class Machine:
     def __init__(self):
-        self.now = self.paused = 0.0
+        self.now = self.paused = self.queued = 0.0
         self.calls, self.told = [], []
 
     def start_job(self):
         importlib.reload(timing)
         timing.perf_counter, timing.process_time = lambda: self.now + self.paused, lambda: self.now
+        timing._schedstat = lambda: (self.now, self.queued)
         timing._born = timing.perf_counter()
         self.calls.clear()
 
@@ -64,6 +65,17 @@ def test_a_slow_first_call_noise_and_pauses_decide_nothing(machine):
     assert machine.choose((1,), ours=0.002, torch=first(0.05, then=0.001)) == "torch"
     assert machine.choose((2,), ours=first(0.01, 0.01, 0.01, then=0.001), torch=0.002) == "ours"
     assert machine.choose((3,), ours=paused, torch=0.4) == "ours"
+
+
+def test_nothing_is_learnt_while_others_take_the_cores(machine):
+    def waiting():
+        machine.queued += 0.008
+        return 0.01
+
+    torch.manual_seed(1 << 50)  # with a chosen seed, the guess would be kept
+    assert machine.choose((1,), ours=waiting, torch=0.001) == "ours"
+    machine.start_job()
+    assert machine.choose((1,), ours=0.002, torch=0.001) == "torch"
 
 
 def test_a_verdict_holds_for_later_runs_and_similar_shapes(machine):
@@ -155,7 +167,7 @@ def recurrent(kind, packed=False):
 
 
 def batch_norm():
-    module, x = torch.nn.BatchNorm1d(4, momentum=0.5), torch.randn(4, 4, 1100, requires_grad=True) + 1
+    module, x = torch.nn.BatchNorm1d(4, momentum=0.5), torch.randn(4, 4, 9000, requires_grad=True) + 1
     return lambda: module(x).square() + module.running_mean[:, None].clone(), x
 
 
