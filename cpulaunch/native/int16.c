@@ -5,15 +5,15 @@
 #include "matrices.h"
 #include "scratch.h"
 
-#define BLOCK 256         /* channels, at most */
-#define GROUP 16          /* channels of one unrolled round of the inner loop */
-#define LINES (2 * WIDTH) /* of a panel: [pair of channels][line] integers, and then each line's step */
-#define ROWS (LINES / 4)  /* of a tile, whose sums stay in registers */
-#define SLICE 32          /* lines that a thread measures, at least */
-#define STREAMS 8         /* rows that are measured together, so that their loads overlap */
+#define BLOCK 256          /* channels, at most */
+#define GROUP 16           /* channels of one unrolled round of the inner loop */
+#define LINES (2 * WIDTH)  /* of a panel: [pair of channels][line] integers, and then each line's step */
+#define ROWS (LINES / 4)   /* of a tile, whose sums stay in registers */
 #define TALL (128 / LINES) /* by WIDE panels, with their part of the result, stay in a core's cache */
 #define WIDE (256 / LINES)
-#define CHUNK 2048        /* lines of each operand that are packed at a time */
+#define CHUNK 2048 /* lines of each operand that are packed at a time */
+#define SLICE 32   /* lines that a thread measures, at least */
+#define STREAMS 8  /* rows that are measured together, so that their loads overlap */
 /* A line's 2-norm, before rounding adds up to 8. By Cauchy-Schwarz no sum reaches 46341^2 > 2^31. */
 #define NORM 46300.f
 #define MOST_GAIN 32.f /* by which balancing scales a channel up or down */
@@ -41,13 +41,18 @@ INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffffu); }
 /* Both vectors of a row at once, since two products and then two sums is the order that Zen runs fastest. */
 INLINE void add_products(int vnni, words sums[2], words left, const words right[2]) {
     words spare;
-#define OPERANDS : "+v"(sums[0]), "+v"(sums[1]), "+&v"(left), "=&v"(spare) : "v"(right[0]), "v"(right[1])
-#define PLAIN "vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-    if (!vnni) __asm__(PLAIN OPERANDS);
-    else if (WIDTH == 16) __asm__("vpdpwssd %4, %2, %0; vpdpwssd %5, %2, %1" OPERANDS);
-    else /* older assemblers do not know the short form */
-        __asm__(".if .gasversion. >= 23600; %{vex%} vpdpwssd %4, %2, %0; %{vex%} vpdpwssd %5, %2, %1; .else; " PLAIN
-                "; .endif" OPERANDS);
+    if (!vnni)
+        __asm__("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+                : "+v"(sums[0]), "+v"(sums[1]), "+&v"(left), "=&v"(spare) : "v"(right[0]), "v"(right[1]));
+    else UNROLLED for (int j = 0; j < 2; j++) {
+#if WIDTH == 16
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[j]) : "v"(left), "v"(right[j]));
+#else /* older assemblers do not know AVX-VNNI */
+        __asm__(".if .gasversion. >= 23600; %{vex%} vpdpwssd %3, %2, %0;"
+                ".else; vpmaddwd %3, %2, %1; vpaddd %1, %0, %0; .endif"
+                : "+v"(sums[j]), "=&v"(spare) : "v"(left), "v"(right[j]));
+#endif
+    }
 }
 
 INLINE floats as_floats(words x) {
@@ -150,7 +155,8 @@ static int pack(const Chunk *c, const Side *x, i64 block, i64 panel) {
     floats values[BLOCK][2], squares[2] = {{0}}, peaks[2] = {{0}}, scales[2];
     if (x->channel == 1) transpose(lines, count, from, x->line, (float *)values, LINES, LINES, 1);
     for (i64 k = 0; k < count; k++) UNROLLED for (int j = 0; j < 2; j++) {
-        floats value = x->channel == 1 ? values[k][j] : load_some(from + k * x->channel + j * WIDTH, lines - j * WIDTH, 0);
+        const float *row = from + k * x->channel + j * WIDTH;
+        floats value = x->channel == 1 ? values[k][j] : load_some(row, lines - j * WIDTH, 0);
         values[k][j] = value *= factors[k];
         squares[j] += value * value;
         peaks[j] = larger(peaks[j], magnitude(value));
@@ -168,7 +174,8 @@ static int pack(const Chunk *c, const Side *x, i64 block, i64 panel) {
     }
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     for (i64 k = 0; k < padded; k += 2) UNROLLED for (int j = 0; j < 2; j++) {
-        const words low = (words)(values[k][j] * scales[j] + rounder), high = (words)(values[k + 1][j] * scales[j] + rounder);
+        const words low = (words)(values[k][j] * scales[j] + rounder);
+        const words high = (words)(values[k + 1][j] * scales[j] + rounder);
         store(to + k / 2 * LINES + j * WIDTH, (floats)((low & 0xffff) | high << 16));
     }
     return 1;
@@ -208,7 +215,8 @@ static void multiply_block(const Chunk *c, i64 block, i64 y, i64 x) {
     const i64 addend_row = block ? c->out_row : c->addend_row;
     float *out = c->out + (y * c->out_row + x) * LINES;
     const float *addend = block ? out : c->addend ? c->addend + (y * addend_row + x) * LINES : NULL;
-#define MULTIPLY(vnni, rows, columns) multiply_panels(vnni, pairs, a, b, rows, columns, addend, addend_row, out, c->out_row)
+#define MULTIPLY(vnni, rows, columns) \
+    multiply_panels(vnni, pairs, a, b, rows, columns, addend, addend_row, out, c->out_row)
     if (rows < LINES || columns < LINES) HAS_VNNI ? MULTIPLY(1, rows, columns) : MULTIPLY(0, rows, columns);
     else HAS_VNNI ? MULTIPLY(1, LINES, LINES) : MULTIPLY(0, LINES, LINES);
 }
@@ -217,7 +225,8 @@ static void multiply_block(const Chunk *c, i64 block, i64 y, i64 x) {
    about square, and the same at each call: tasks that were dealt as they came lost 20% between two L3 caches. */
 static void multiply_share(const Chunk *c) {
     const i64 threads = omp_get_num_threads(), down = c->a.panels, across = c->b.panels;
-    const i64 begin = down * across * omp_get_thread_num() / threads, end = down * across * (omp_get_thread_num() + 1) / threads;
+    const i64 thread = omp_get_thread_num();
+    const i64 begin = down * across * thread / threads, end = down * across * (thread + 1) / threads;
     const i64 wanted = sqrtf(threads * across / (2 * down)), stripes = wanted ? MIN(wanted, across) : 1;
     for (i64 stripe = 0; stripe < stripes; stripe++) {
         const i64 left = across * stripe / stripes, width = across * (stripe + 1) / stripes - left;
@@ -270,8 +279,8 @@ INLINE i64 side_floats(const Product *p, i64 lines) {
 static Side side_of(const Product *p, const Int16Operand *x, i64 batch, i64 line, i64 lines, i64 channel, float *room) {
     const i64 slices = x->channel == 1 ? MIN(ceil_div(lines, SLICE), omp_get_num_threads()) : 1;
     const float *data = x->data + batch * x->batch + line * x->line + channel * x->channel;
-    float *factors = room + slices * p->chunk_k;
-    return (Side){data, x->line, x->channel, lines, slices, ceil_div(lines, LINES), room, factors, factors + p->chunk_k};
+    float *factors = room + slices * p->chunk_k, *packed = factors + p->chunk_k;
+    return (Side){data, x->line, x->channel, lines, slices, ceil_div(lines, LINES), room, factors, packed};
 }
 
 static int multiply_matrices(const Product *p, i64 batch, float *room, int shared) {
@@ -282,7 +291,8 @@ static int multiply_matrices(const Product *p, i64 batch, float *room, int share
             for (i64 k = 0; k < p->k; k += p->chunk_k) {
                 const i64 channels = MIN(p->k - k, p->chunk_k);
                 float *out = p->out + (batch * p->m + i) * p->n + j;
-                const float *bias = p->bias->data ? p->bias->data + batch * p->bias->batch + i * p->bias->line + j : NULL;
+                const float *bias = p->bias->data;
+                if (bias) bias += batch * p->bias->batch + i * p->bias->line + j;
                 const Chunk chunk = {
                     side_of(p, p->a, batch, i, MIN(p->m - i, p->chunk_m), k, room),
                     side_of(p, p->b, batch, j, MIN(p->n - j, p->chunk_n), k, room + side_floats(p, p->chunk_m)),
@@ -295,11 +305,12 @@ static int multiply_matrices(const Product *p, i64 batch, float *room, int share
 
 i64 int16_product(i64 batches, i64 m, i64 n, i64 k, const Int16Operand *a, const Int16Operand *b,
                   const Int16Operand *bias, float *out) {
-    Product p = {m, n, k, part_of(m, CHUNK, LINES), part_of(n, CHUNK, LINES), 0, part_of(k, BLOCK, GROUP), a, b, bias, out};
+    const i64 block = part_of(k, BLOCK, GROUP);
+    Product p = {m, n, k, part_of(m, CHUNK, LINES), part_of(n, CHUNK, LINES), 0, block, a, b, bias, out};
     /* Threads take whole matrices where that leaves few of them idle. */
     const i64 threads = omp_get_max_threads(), apart = batches > 1 && 3 * round_up(batches, threads) <= 4 * batches;
-    const i64 elements = (apart ? 1 : MIN(threads, 32)) << 19;
-    p.chunk_k = part_of(k, round_up(ceil_div(elements, p.chunk_m + p.chunk_n), p.block), p.block);
+    const i64 elements = (apart ? 1 : MIN(threads, 32)) << 19; /* of a chunk: 1 MB packed, for each thread */
+    p.chunk_k = part_of(k, round_up(ceil_div(elements, p.chunk_m + p.chunk_n), block), block);
     const i64 floats_each = side_floats(&p, p.chunk_m) + side_floats(&p, p.chunk_n);
     float *room = scratch_floats(floats_each * (apart ? threads : 1));
     int done = room != NULL;

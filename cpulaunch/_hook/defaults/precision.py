@@ -51,7 +51,7 @@ def check_first_backward() -> None:
         if mended or loss is None or not loss.is_cpu:
             return
         for dtype, results in _results_by_dtype(loss.grad_fn).items():
-            if dtype in _TOO_OLD and results >= _FEWEST_RESULTS and not has_instructions(dtype):
+            if results >= _FEWEST_RESULTS and not has_instructions(dtype):
                 slow_dtype = dtype
                 notices.tell(
                     f"this job multiplies in {dtype}, for which torch has no instructions here, so it is several "
@@ -67,8 +67,8 @@ def _results_by_dtype(root: Any) -> dict[str, int]:
     for node in nodes:
         if type(node).__name__.startswith(_PRODUCTS):
             for result in getattr(node, "_input_metadata", ())[:1]:
-                dtype = str(result.dtype).removeprefix("torch.")
-                results[dtype] = results.get(dtype, 0) + sys.modules["torch"].Size(result.shape).numel()
+                if (dtype := str(result.dtype).removeprefix("torch.")) in _TOO_OLD and not result.is_nested_tensor:
+                    results[dtype] = results.get(dtype, 0) + sys.modules["torch"].Size(result.shape).numel()
         for earlier, _ in node.next_functions:
             if earlier not in seen and len(nodes) < _MOST_NODES:
                 seen.add(earlier)

@@ -42,8 +42,10 @@ def install() -> None:
     for name, place in _PRODUCTS.items():
         for overload in (name, f"{name}.out"):  # compiled code calls the second
             offer(f"aten::{overload}", partial(_product, name), argument=place)
+        if place == 2:
+            offer(f"aten::{name}_", partial(_in_place, name), argument=place)
     offer("aten::convolution", partial(_in_fp32, torch.ops.aten.convolution.default))
-    offer("aten::convolution_backward", partial(_in_fp32, torch.ops.aten.convolution_backward.default))
+    offer("aten::convolution_backward", partial(_in_fp32, torch.ops.aten.convolution_backward.default), argument=1)
     offer(f"aten::{_ATTENTION}", _attention)
     offer(f"aten::{_ATTENTION}_backward", _attention_backward)
 
@@ -83,6 +85,10 @@ def _product(name: str, *tensors: Any, out: Any = None, **scalars: Any) -> Any:
             return _in_pieces(room, a, b, *(x.expand(shape) for x in added), **scalars)
         wide = getattr(torch, name)(*[x.float() for x in tensors], **scalars)
     return wide.to(b.dtype) if out is None else out.copy_(wide)
+
+
+def _in_place(name: str, added: Any, a: Any, b: Any, **scalars: Any) -> Any:
+    return _product(name, added, a, b, out=added, **scalars)
 
 
 def _in_pieces(room: int, a: Any, b: Any, added: Any = None, beta: Any = 1, alpha: Any = 1) -> Any:

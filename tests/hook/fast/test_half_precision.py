@@ -37,6 +37,7 @@ def lstm(x, h, c, *weights):
 CALLS = {
     "linear": (functional.linear, [(3, 20, 33), (35, 33), (35,)]),
     "scaled": (partial(torch.addmm, beta=0.5, alpha=2), [(40, 1), (40, 33), (33, 35)]),
+    "in place": (lambda c, a, b: c.clone().addmm_(a, b, alpha=2), [(40, 35), (40, 33), (33, 35)]),
     "bmm": (torch.bmm, [(3, 20, 33), (3, 33, 35)]),
     "baddbmm": (torch.baddbmm, [(35,), (3, 20, 33), (3, 33, 35)]),
     "addbmm": (torch.addbmm, [(35,), (3, 20, 33), (3, 33, 35)]),
