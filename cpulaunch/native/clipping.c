@@ -45,7 +45,6 @@ static i64 finish(struct gradients *all, i64 answer) {
 
 /* x = clamp(scale * x), where NaNs stay. */
 static void scale_and_clamp(const struct gradients *all, float scale, float limit) {
-#pragma omp parallel if (all->team)
     for (i64 g = 0, first, end; g < all->count; g++) {
         float *data = all->each[g].data;
         share_of_tensor(g, all->each[g].numel, &first, &end);
@@ -66,29 +65,34 @@ INLINE float sum_of_squares(const float *x, i64 count) {
     return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
+static void sum_pieces(const struct gradients *all, float *sums) {
+    for (i64 g = 0, first, end; g < all->count; g++) {
+        const struct gradient one = all->each[g];
+        share_of_tensor(g, one.numel, &first, &end);
+        for (i64 i = first; i < end; i += PIECE) sums[one.first_piece + i / PIECE] = sum_of_squares(one.data + i, MIN(end - i, PIECE));
+    }
+}
+
 i64 clip_by_norm(PyObject *gradients, double limit, i64 finite_only, float *norm) {
     struct gradients all;
     if (!start(gradients, &all)) return 0;
     float *sums = scratch_floats(all.pieces + 1); /* one a piece, so that the norm does not depend on the threads */
     if (!sums) return finish(&all, 0);
-#pragma omp parallel if (all.team)
-    for (i64 g = 0, first, end; g < all.count; g++) {
-        const struct gradient one = all.each[g];
-        share_of_tensor(g, one.numel, &first, &end);
-        for (i64 i = first; i < end; i += PIECE) sums[one.first_piece + i / PIECE] = sum_of_squares(one.data + i, MIN(end - i, PIECE));
-    }
+    ON_TEAM_IF(all.team, sum_pieces(&all, sums));
     double sum = 0;
     for (i64 piece = 0; piece < all.pieces; piece++) sum += sums[piece];
     *norm = sqrtf(sum);
     if (finite_only && !isfinite(*norm)) return finish(&all, 0);
     const float scale = 1 / (*norm + 1e-6f) * (float)limit;
-    if (!(scale >= 1)) scale_and_clamp(&all, scale, INFINITY);
+    if (!(scale >= 1)) {
+        ON_TEAM_IF(all.team, scale_and_clamp(&all, scale, INFINITY));
+    }
     return finish(&all, 1);
 }
 
 i64 clip_by_value(PyObject *gradients, double limit) {
     struct gradients all;
     if (!start(gradients, &all)) return 0;
-    scale_and_clamp(&all, 1, limit);
+    ON_TEAM_IF(all.team, scale_and_clamp(&all, 1, limit));
     return finish(&all, 1);
 }

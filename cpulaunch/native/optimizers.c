@@ -116,8 +116,7 @@ i64 optimizer_update(const UpdateOptions *o, double lr, PyObject *parameters, Py
     count_steps(o, lr, rows, count);
     const int team = takes_team(spans, written, largest, total);
     void *thread = total >= PARALLEL_FROM ? PyEval_SaveThread() : NULL;
-#pragma omp parallel if (team)
-    update_rows(o, rows, count);
+    ON_TEAM_IF(team, update_rows(o, rows, count));
     if (thread) PyEval_RestoreThread(thread);
     return 1;
 }

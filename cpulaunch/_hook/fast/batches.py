@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 
 from ..core.patching import patch
 from ..core.torch_internals import FETCH_BY_INDEX, never_compiled
+from . import handles
 from .operators import ordinary, ran
 
 FEWEST = 4  # samples
@@ -32,7 +33,13 @@ class _Unusual(Exception):
     """torch must fetch this batch, and raise any error."""
 
 
+_take_rows: Any = None
+
+
 def install() -> None:
+    global _take_rows
+    handles.connect()
+    _take_rows = handles.builtin("take_rows")
     patch("fast", FETCH_BY_INDEX, _fetching)
 
 
@@ -55,34 +62,37 @@ def _fetching(one_by_one: Any) -> Any:
 def _batch(dataset: Any, indices: list[Any]) -> Any:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    if len(indices) < FEWEST or not _are_integers(indices) or hasattr(dataset, "__getitems__"):
+    if len(indices) < FEWEST or hasattr(dataset, "__getitems__"):
         raise _Unusual
-    rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
     method = getattr(type(dataset), "__getitem__", None)
     if method is TensorDataset.__getitem__:
-        return [_take(column, rows) for column in dataset.tensors]
+        return [_take(column, indices) for column in dataset.tensors]
     if type(method) is FunctionType:
-        return _Reader(method, dataset, rows).batch()
-    return _take(dataset, rows)
+        return _Reader(method, dataset, indices).batch()
+    return _take(dataset, indices)
 
 
 def _are_integers(indices: list[Any]) -> bool:
     return all(kind is int or kind.__name__ == "int64" for kind in set(map(type, indices)))
 
 
-def _take(column: Any, rows: Any) -> Any:
+def _take(column: Any, indices: list[Any]) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy and type(column) is numpy.ndarray and column.flags.writeable:
         column = torch.from_numpy(column)
-    if type(column) is not torch.Tensor or not ordinary(column, dtype=column.dtype):
+    if type(column) is not torch.Tensor or column.requires_grad:
+        raise _Unusual
+    if (taken := _take_rows(column, column.element_size(), indices)) is not None:
+        return taken
+    if not ordinary(column, dtype=column.dtype) or not _are_integers(indices):
         raise _Unusual
     # From 4 dimensions on, a sample may be channels-last, and torch's batch would follow it.
-    if column.requires_grad or not column.numel() or not column.dim() or (column.dim() > 4 and column.stride(-1) != 1):
+    if not column.numel() or not column.dim() or (column.dim() > 4 and column.stride(-1) != 1):
         raise _Unusual
     if get_worker_info() and column.numel() > len(column) * LARGEST_IN_WORKER:
         raise _Unusual
     try:
-        return column.index_select(0, rows).contiguous()
+        return column.index_select(0, torch.frombuffer(array("q", indices), dtype=torch.int64)).contiguous()
     except RuntimeError as error:  # an index is negative or too large, or the type is rare
         raise _Unusual from error
 

@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import random
+import sys
 from unittest import mock
 
 import pytest
@@ -220,7 +221,7 @@ def test_a_replaced_part_of_the_step_runs():
     expected = train(Halving, {}, start)
     with installed("optimizers") as calls:
         torch.testing.assert_close(train(Halving, {}, start), expected)
-        with mock.patch.dict(optim.SGD._init_group.__globals__, sgd=mock.Mock()) as home:
+        with mock.patch.dict(vars(sys.modules["torch.optim.sgd"]), sgd=mock.Mock()) as home:
             train(optim.SGD, {}, start)
             assert home["sgd"].call_count == 8
     assert not calls["optimizer_update"]
