@@ -164,7 +164,8 @@ def _loader(job: Job, traits: Mapping[str, Any]) -> Iterator[Candidate]:
     waiting = traits.get("waiting", _STARVED)
     counts = (max(2, 2 * workers), min(len(share.cpus), MAX_AUTO_WORKERS), max(8, 4 * workers), workers // 2)
     for count in () if loader["iterable"] else counts:
-        if count != workers:
+        # A first worker repeats a dataset's own random draws only in the next epoch, which a trial may not reach.
+        if count != workers and (workers, count) != (0, 1):
             yield Candidate("workers", count, waiting if workers < count <= len(share.cpus) else waiting / 4)
     if workers:
         if not loader["iterable"]:
