@@ -46,8 +46,13 @@ def install() -> None:
     _all_within = handles.builtin("all_within", handles.constant("dtype_int64"))
     shortcut("torch.distributions.distribution:Distribution.__init__", _init)
     shortcut(internals.VALIDATE_SAMPLE, _validate_sample)
-    shortcut("torch.distributions.categorical:Categorical.__init__", _categorical)
-    shortcut("torch.distributions.categorical:Categorical.entropy", _entropy)
+    for name, attempt in {
+        "__init__": _categorical,
+        "entropy": _entropy,
+        "log_prob": _log_mass,
+        "sample": _draw,
+    }.items():
+        shortcut(f"torch.distributions.categorical:Categorical.{name}", attempt)
     shortcut("torch.distributions.normal:Normal.log_prob", _log_density)
 
 
@@ -132,6 +137,25 @@ def _entropy(self: Any) -> Any:
     return _computed(_entropy_of, self.logits) if is_plain else NotImplemented
 
 
+def _log_mass(self: Any, value: Any) -> Any:
+    if type(self) is not Categorical or type(value) is not torch.Tensor or value.dtype is not torch.int64:
+        return NotImplemented
+    internals.validate_sample(self, value)
+    logits = self.logits
+    if type(logits) is not torch.Tensor or value.shape != logits.shape[:-1]:
+        return NotImplemented
+    return logits.gather(-1, value.unsqueeze(-1)).squeeze(-1)
+
+
+def _draw(self: Any, sample_shape: Any = _SCALAR) -> Any:
+    """As torch.multinomial draws one sample, from the same random numbers, but without its checks."""
+    if type(self) is not Categorical or sample_shape != () or not _holds(constraints.simplex, probs := self.probs):
+        return NotImplemented
+    if not probs.is_contiguous() or probs.shape[:-1] != self.batch_shape:
+        return NotImplemented
+    return (probs.detach() / torch.empty_like(probs).exponential_()).argmax(-1)
+
+
 def _log_density(self: Any, value: Any) -> Any:
     if (
         type(self) is not Normal
@@ -145,6 +169,10 @@ def _log_density(self: Any, value: Any) -> Any:
 def samples() -> list[tuple[Any, tuple[Any, ...]]]:
     def policies(logits: Any, mean: Any, actions: Any) -> list[Any]:
         choice, normal = Categorical(logits=logits), Normal(mean, logits[0].exp())
-        return [choice.entropy(), choice.log_prob(actions), choice.probs, normal.log_prob(logits)]
+        found = [choice.entropy(), choice.log_prob(actions), choice.probs, normal.log_prob(logits)]
+        torch.manual_seed(0)
+        drawn = choice.sample()
+        torch.manual_seed(0)
+        return [*found, (drawn == torch.multinomial(choice.probs, 1, True)[:, 0]).float()]
 
     return [(policies, (torch.randn(9, 5), torch.randn(9, 5), torch.randint(5, (9,))))]

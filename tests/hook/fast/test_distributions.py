@@ -1,6 +1,7 @@
 import math
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +37,20 @@ def test_kinds_of_data(kind):
     x = kinds_of_data(20, 7)[kind]
     assert_like_torch("distributions", choice, x)
     assert_like_torch("distributions", density, x, x.flip(0), torch.full((), 0.1))
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 2), (500, 4), (2, 3, 40)])
+def test_a_seed_draws_torchs_samples(shape):
+    def drawn():
+        torch.manual_seed(0)
+        logits = torch.randn(shape).index_fill(-1, torch.tensor(0), -math.inf).requires_grad_()
+        policies = d.Categorical(logits=logits), d.Categorical(logits.exp()), d.Categorical(logits.double().exp())
+        return [policy.sample(size) for policy in policies for size in ((), (2,))], torch.rand(1)
+
+    expected = drawn()
+    with installed("distributions"), mock.patch.object(torch, "multinomial", wraps=torch.multinomial) as torchs:
+        torch.testing.assert_close(drawn(), expected, rtol=0, atol=0, check_stride=True)
+    assert torchs.call_count < 6
 
 
 def test_masked_actions():
