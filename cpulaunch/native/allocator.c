@@ -37,7 +37,6 @@ enum {
 
 typedef struct Block {
     _Alignas(ALIGNMENT) size_t size;  // with this header
-    size_t asked;                     // `size` without a leftover that was too small to cut off
     size_t size_before;               // of the block below; 0 for the first
     struct Block *next, *previous;    // in its free list
     bool free;
@@ -252,8 +251,7 @@ static Block *take(Arena *arena, size_t size) {
     if (!block && !(block = grow(heap, size))) return NULL;
     delist(heap, block);
     size_t rest = block->size - size;
-    // No small block will come for a large one's leftover.
-    if (rest >= (size < LARGE ? 2 * sizeof(Block) : LARGE / 16)) {
+    if (rest > sizeof(Block)) {
         block->size = size;
         above(block)->size_before = size;
         enlist(heap, above(block), rest);
@@ -265,7 +263,6 @@ static Block *take(Arena *arena, size_t size) {
         else *history = RECURS;
         if (*history == RECURS && use_huge_pages) promote(heap, block);
     }
-    block->asked = size;
     arena->live += block->size;
     arena->peak = MAX(arena->peak, arena->live);
     size_t added = mark(heap, page_of(heap, block), page_after(heap, above(block) + 1), true);
@@ -281,8 +278,8 @@ static Block *take(Arena *arena, size_t size) {
 static void give_back(Arena *arena, Heap *heap, Block *block) {
     arena->live -= block->size;
     arena->trough = MIN(arena->trough, arena->live);
-    uint8_t *history = &arena->history[class_of(block->asked)];
-    bool keep = allowance > 0 && (block->asked < LARGE || *history == RECURS);
+    uint8_t *history = &arena->history[class_of(block->size)];
+    bool keep = allowance > 0 && (heap == arena->heaps || *history == RECURS);
     if (*history == NEW) *history = FREED;
     size_t page = (size_t)1 << page_bits;
     char *from = (char *)block - page, *to = (char *)(above(block) + 1) + page;
@@ -360,6 +357,8 @@ static Block *try_to_take(size_t bytes) {
     if (!bytes || allowed <= 0) return NULL;
     if (bytes >= (size_t)allowed) return cpulaunch_allow(0), NULL;
     size_t size = sizeof(Block) + roundup(bytes, ALIGNMENT);
+    // With equal offsets in a page, a load from one tensor never seems to depend on the last store to another.
+    if (size >= LARGE) size = roundup(size, 4096);
     Arena *arena = &arenas[thread.arena];
     // Threads that all make small tensors would queue here, where malloc has an arena for each.
     if (size >= LARGE) lock(arena);

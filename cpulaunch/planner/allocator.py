@@ -2,7 +2,7 @@
 
 A training step frees and allocates the same tensors again. Left alone, an allocator hands them back to
 the kernel, and the next step pays a page fault for every 4 KiB. Each choice keeps freed memory mapped; the
-hook's memory guard gives it back when memory gets tight. glibc and tcmalloc keep nothing until that guard
+hook's memory guard gives it back when memory gets tight. All but jemalloc keep nothing until that guard
 tells them to, so they are safe where the hook does not arrive.
 
 `auto` is our tensor allocator, and never a malloc: one that keeps everything clears reused blocks for `calloc`,
@@ -34,7 +34,7 @@ _GLIBC_VARIABLES = {
 _JEMALLOC = {"oversize_threshold": "0", "dirty_decay_ms": "30000", "muzzy_decay_ms": "0"}
 _JEMALLOC_HUGE = {"thp": "always", "metadata_thp": "auto"}
 _TCMALLOC = {"TCMALLOC_AGGRESSIVE_DECOMMIT": "true", "TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD": str(1 << 40)}
-_MIMALLOC = {"MIMALLOC_PURGE_DELAY": "30000", "MIMALLOC_DECOMMIT_DELAY": "30000"}
+_MIMALLOC = {"MIMALLOC_PURGE_DELAY": "0", "MIMALLOC_DECOMMIT_DELAY": "0"}  # one option, by two names
 _MIMALLOC_HUGE = {"MIMALLOC_LARGE_OS_PAGES": "1"}
 
 
@@ -79,6 +79,7 @@ def plan_allocator(situation: Situation, settings: Settings, notes: list[Note]) 
         preset = _TCMALLOC if wanted == "tcmalloc" else {**_MIMALLOC, **(_MIMALLOC_HUGE if huge else {})}
         env = {name: value for name, value in preset.items() if name not in situation.environ}
         knobs = ("decommit",) if "TCMALLOC_AGGRESSIVE_DECOMMIT" in env else ()
+        knobs += ("purge_delay",) if _MIMALLOC.keys() <= env.keys() else ()
     return Allocator(wanted, env, None if wanted == theirs else runtime.libraries[wanted], "as asked", knobs)
 
 

@@ -9,6 +9,7 @@ _MAPPINGS, _INT_MAX = 65536, 2**31 - 1
 # glibc's defaults, with thresholds like those that it reaches by itself in a job with large blocks.
 _RETURNING = {"mmap_max": _MAPPINGS, "mmap_threshold": 4 << 20, "trim_threshold": 8 << 20, "top_pad": 128 << 10}
 _TRIMMERS = {"glibc": "malloc_trim", "tcmalloc": "MallocExtension_ReleaseFreeMemory", "mimalloc": "mi_collect"}
+_MI_OPTION_PURGE_DELAY, _MIMALLOC_DELAY_MS = 15, 30_000
 _UNTIMED_RESERVE = 0.35  # of the limit: nothing can trim jemalloc while one long call holds the GIL
 _SMALL_SIZES, _STOCK = range(24, 105, 16), 8000  # about as many of each size as a large step allocates; 7 MB in all
 
@@ -28,6 +29,12 @@ class Malloc:
         self.timed_trim = None if name == "jemalloc" else self._trimmer
         self._keeps_large = False
 
+    def obstacle(self) -> str | None:
+        """Why trimming does not act."""
+        if self.name == "mimalloc" and getattr(self._library, "mi_version", lambda: 300)() < 300:
+            return "before version 3, mimalloc cannot be made to give back what it has kept"
+        return None
+
     def trim(self) -> None:
         """Hands all freed pages back to the kernel."""
         if self._trimmer is not None:
@@ -45,6 +52,13 @@ class Malloc:
         self._set(values)
         if self.name == "tcmalloc":
             self._stop_tcmalloc_releasing()
+        self._delay_mimalloc(_MIMALLOC_DELAY_MS)
+
+    def _delay_mimalloc(self, milliseconds: int) -> None:
+        import ctypes
+
+        if "purge_delay" in self._knobs and hasattr(self._library, "mi_option_set"):
+            self._library.mi_option_set(_MI_OPTION_PURGE_DELAY, ctypes.c_long(milliseconds))
 
     def _stop_tcmalloc_releasing(self) -> None:
         import ctypes
@@ -64,6 +78,7 @@ class Malloc:
 
     def stop_keeping(self) -> None:
         self._set(_RETURNING)
+        self._delay_mimalloc(0)
         self.allow(0, 0)
 
     def allow(self, room: float, limit: float) -> None:

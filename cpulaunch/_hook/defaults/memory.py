@@ -21,7 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_TIGHT, _RELAXED = 0.6, 0.5  # shares of a cgroup's limit
+_CRITICAL, _TIGHT, _RELAXED = 0.8, 0.6, 0.5  # shares of a cgroup's limit
 _MACHINE_RESERVE = 0.25
 _RELAX_AFTER_SECONDS = 30.0
 _GROWTH = 0.01  # of the limit, between two trims
@@ -118,6 +118,8 @@ class _Guard:
             self.resident_after_trim = min(self.resident_after_trim, resident)
             if resident > self.resident_after_trim + _GROWTH * limit:
                 self.allocator.trim()
+                if self.allocator.name == "tensor" and room < (_TIGHT - _CRITICAL) * limit:
+                    Malloc("glibc", []).trim()  # it has the tensors now, and fragments badly when shapes change
                 self.resident_after_trim = _resident()
         elif self.tight_at is not None:
             self.resident_after_trim = 0
@@ -170,11 +172,14 @@ def install(config: dict[str, Any]) -> None:
         return
 
     def start() -> None:
-        _guard(Malloc(name, config["knobs"]), config["limits"])
+        malloc = Malloc(name, config["knobs"])
+        _guard(malloc, config["limits"])
+        if (obstacle := malloc.obstacle()) and is_main():
+            notices.tell(f"{obstacle}; near a memory limit, use --allocator auto")
 
     if name == "glibc":
         on_first_model(stock_small_chunks)
-    if name in ("glibc", "tcmalloc"):  # they keep nothing until told to, so a Python without tensors is left alone
-        before_first_import(["numpy", "torch"], start)
-    else:
+    if name == "jemalloc":
         start()
+    else:  # they keep nothing until told to, so a Python without tensors is left alone
+        before_first_import(["numpy", "torch"], start)
