@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _REPORTS = (".png", ".jpg", ".svg", ".pdf", ".html", ".yaml", ".yml", ".md")  # of a script that trains
 _REPORT_WORDS = ("metric", "history", "log")  # in the name of a JSON file
+_STARTS = frozenset({"subprocess.Popen", "os.system"})
+_EVENTS = _STARTS | {"open", "os.rename", "sqlite3.connect"}
 _MAX_FILES = 1000
 
 
@@ -39,8 +41,9 @@ class Work:
         self._written: dict[str, tuple[int, float]] = {}  # the same for files that may turn out to be temporary
         self._read: set[str] = set()
         if files:
-            on_step(lambda optimizer: None)  # so that they are counted
-            on_backward(lambda loss: None)
+            # Listening makes them counted. Backward passes stand in for steps until an optimizer shows up.
+            unsubscribe = on_backward(lambda loss: None)
+            on_step(lambda optimizer: unsubscribe() if progress.steps == 1 else None)
             sys.addaudithook(self._audit)
             atexit.register(self.report)
 
@@ -67,9 +70,10 @@ class Work:
                 self._marked = True
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in ("subprocess.Popen", "os.system"):
+        if event not in _EVENTS or self._paused:  # most are calls of id()
+            return
+        if event in _STARTS:
             self._starts_programs = True
-        if event not in ("open", "os.rename", "sqlite3.connect") or self._paused:
             return
         name, flags = args[event == "os.rename"], args[2] if event == "open" else os.O_RDWR
         if not isinstance(name, (str, bytes, os.PathLike)):
