@@ -38,19 +38,23 @@ typedef struct {
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffffu); }
 
 #if defined(__AVX512BW__) || (defined(__AVX2__) && WIDTH == 8)
-/* Both vectors of a row at once, since two products and then two sums is the order that Zen runs fastest. */
-INLINE void add_products(int vnni, words sums[2], words left, const words right[2]) {
-    words spare;
-    if (!vnni)
-        __asm__("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-                : "+v"(sums[0]), "+v"(sums[1]), "+&v"(left), "=&v"(spare) : "v"(right[0]), "v"(right[1]));
-    else UNROLLED for (int j = 0; j < 2; j++) {
+/* Adds the products of a row. Without VNNI they wait in `late`, and are added with the next row's, which Zen prefers. */
+INLINE void add_products(int vnni, words sums[ROWS][2], int row, words late[2], words left, const words right[2]) {
+    words spare, *before = sums[(row + ROWS - 1) % ROWS];
+    if (!vnni) {
+        __asm__ volatile("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %6, %0, %0; vpaddd %7, %1, %1"
+                         : "+&v"(before[0]), "+&v"(before[1]), "+&v"(left), "=&v"(spare)
+                         : "v"(right[0]), "v"(right[1]), "v"(late[0]), "v"(late[1]));
+        late[0] = spare, late[1] = left;
+        return;
+    }
+    UNROLLED for (int j = 0; j < 2; j++) {
 #if WIDTH == 16
-        __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[j]) : "v"(left), "v"(right[j]));
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[row][j]) : "v"(left), "v"(right[j]));
 #else /* older assemblers do not know AVX-VNNI */
         __asm__(".if .gasversion. >= 23600; %{vex%} vpdpwssd %3, %2, %0;"
                 ".else; vpmaddwd %3, %2, %1; vpaddd %1, %0, %0; .endif"
-                : "+v"(sums[j]), "=&v"(spare) : "v"(left), "v"(right[j]));
+                : "+v"(sums[row][j]), "=&v"(spare) : "v"(left), "v"(right[j]));
 #endif
     }
 }
@@ -61,10 +65,10 @@ INLINE floats as_floats(words x) {
     return converted;
 }
 #else
-INLINE void add_products(int vnni, words sums[2], words left, const words right[2]) {
+INLINE void add_products(int vnni, words sums[ROWS][2], int row, words late[2], words left, const words right[2]) {
     for (int j = 0; j < 2; j++)
-        sums[j] += (words)(((ints)(left << 16) >> 16) * ((ints)(right[j] << 16) >> 16)) +
-                   (words)(((ints)left >> 16) * ((ints)right[j] >> 16));
+        sums[row][j] += (words)(((ints)(left << 16) >> 16) * ((ints)(right[j] << 16) >> 16)) +
+                        (words)(((ints)left >> 16) * ((ints)right[j] >> 16));
 }
 
 INLINE floats as_floats(words x) {
@@ -185,7 +189,7 @@ static int pack(const Chunk *c, const Side *x, i64 block, i64 panel) {
 INLINE void multiply_panels(int vnni, i64 pairs, const float *a, const float *b, i64 rows, i64 columns,
                             const float *addend, i64 addend_row, float *out, i64 out_row) {
     for (i64 row = 0; row < rows; row += ROWS) {
-        words sums[ROWS][2];
+        words sums[ROWS][2], late[2] = {{0}};
         UNROLLED for (int i = 0; i < ROWS; i++) {
             sums[i][0] = sums[i][1] = (words){0};
             __builtin_prefetch(out + (row + i) * out_row + LINES, 1);
@@ -195,8 +199,9 @@ INLINE void multiply_panels(int vnni, i64 pairs, const float *a, const float *b,
             UNROLLED for (int pair = 0; pair < GROUP / 2; pair++) {
                 const words both[2] = {(words)load(right + pair * LINES), (words)load(right + pair * LINES + WIDTH)};
                 UNROLLED for (int i = 0; i < ROWS; i++)
-                    add_products(vnni, sums[i], ((const uint32_t *)left)[pair * LINES + i] + (words){0}, both);
+                    add_products(vnni, sums, i, late, ((const uint32_t *)left)[pair * LINES + i] + (words){0}, both);
             }
+        UNROLLED for (int j = 0; j < 2; j++) sums[ROWS - 1][j] += late[j];
         UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int j = 0; j < 2; j++) {
             const i64 count = row + i < rows ? columns - j * WIDTH : 0;
             const floats before = addend ? load_some(addend + (row + i) * addend_row + j * WIDTH, count, 0) : splat(0);
@@ -263,9 +268,10 @@ static void multiply_chunk(const Chunk *c, int *failed) {
 }
 
 typedef struct {
-    i64 m, n, k, chunk_m, chunk_n, chunk_k, block;
-    const Int16Operand *a, *b, *bias;
+    const Int16Shape *shape;
+    const float *a, *b, *bias;
     float *out;
+    i64 chunk_m, chunk_n, chunk_k, block;
 } Product;
 
 /* Equal parts of at most `most`, in whole units. */
@@ -276,41 +282,44 @@ INLINE i64 side_floats(const Product *p, i64 lines) {
     return (ceil_div(lines, SLICE) + 1) * p->chunk_k + p->chunk_k / p->block * (lines / LINES) * panel_floats(p);
 }
 
-static Side side_of(const Product *p, const Int16Operand *x, i64 batch, i64 line, i64 lines, i64 channel, float *room) {
-    const i64 slices = x->channel == 1 ? MIN(ceil_div(lines, SLICE), omp_get_num_threads()) : 1;
-    const float *data = x->data + batch * x->batch + line * x->line + channel * x->channel;
+static Side side_of(const Product *p, const float *data, Int16Strides x, i64 lines, float *room) {
+    const i64 slices = x.channel == 1 ? MIN(ceil_div(lines, SLICE), omp_get_num_threads()) : 1;
     float *factors = room + slices * p->chunk_k, *packed = factors + p->chunk_k;
-    return (Side){data, x->line, x->channel, lines, slices, ceil_div(lines, LINES), room, factors, packed};
+    return (Side){data, x.line, x.channel, lines, slices, ceil_div(lines, LINES), room, factors, packed};
+}
+
+INLINE const float *place_of(const float *data, Int16Strides x, i64 batch, i64 line, i64 channel) {
+    return data ? data + batch * x.batch + line * x.line + channel * x.channel : NULL;
 }
 
 static int multiply_matrices(const Product *p, i64 batch, float *room, int shared) {
+    const Int16Shape s = *p->shape;
+    float *more_room = room + side_floats(p, p->chunk_m);
     int failed = 0;
 #pragma omp parallel if (shared)
-    for (i64 i = 0; i < p->m; i += p->chunk_m)
-        for (i64 j = 0; j < p->n; j += p->chunk_n)
-            for (i64 k = 0; k < p->k; k += p->chunk_k) {
-                const i64 channels = MIN(p->k - k, p->chunk_k);
-                float *out = p->out + (batch * p->m + i) * p->n + j;
-                const float *bias = p->bias->data;
-                if (bias) bias += batch * p->bias->batch + i * p->bias->line + j;
+    for (i64 i = 0; i < s.m; i += p->chunk_m)
+        for (i64 j = 0; j < s.n; j += p->chunk_n)
+            for (i64 k = 0; k < s.k; k += p->chunk_k) {
+                const i64 channels = MIN(s.k - k, p->chunk_k);
+                float *out = p->out + (batch * s.m + i) * s.n + j;
                 const Chunk chunk = {
-                    side_of(p, p->a, batch, i, MIN(p->m - i, p->chunk_m), k, room),
-                    side_of(p, p->b, batch, j, MIN(p->n - j, p->chunk_n), k, room + side_floats(p, p->chunk_m)),
-                    channels, p->block, ceil_div(channels, p->block), panel_floats(p),
-                    p->n, k ? p->n : p->bias->line, k ? out : bias, out};
+                    .a = side_of(p, place_of(p->a, s.a, batch, i, k), s.a, MIN(s.m - i, p->chunk_m), room),
+                    .b = side_of(p, place_of(p->b, s.b, batch, j, k), s.b, MIN(s.n - j, p->chunk_n), more_room),
+                    .channels = channels, .block = p->block, .blocks = ceil_div(channels, p->block),
+                    .panel_floats = panel_floats(p), .out = out, .out_row = s.n,
+                    .addend = k ? out : place_of(p->bias, s.bias, batch, i, j), .addend_row = k ? s.n : s.bias.line};
                 multiply_chunk(&chunk, &failed);
             }
     return !failed;
 }
 
-i64 int16_product(i64 batches, i64 m, i64 n, i64 k, const Int16Operand *a, const Int16Operand *b,
-                  const Int16Operand *bias, float *out) {
-    const i64 block = part_of(k, BLOCK, GROUP);
-    Product p = {m, n, k, part_of(m, CHUNK, LINES), part_of(n, CHUNK, LINES), 0, block, a, b, bias, out};
+i64 int16_product(const Int16Shape *shape, const float *a, const float *b, const float *bias, float *out) {
+    const i64 batches = shape->batches, block = part_of(shape->k, BLOCK, GROUP);
+    Product p = {shape, a, b, bias, out, part_of(shape->m, CHUNK, LINES), part_of(shape->n, CHUNK, LINES), 0, block};
     /* Threads take whole matrices where that leaves few of them idle. */
     const i64 threads = omp_get_max_threads(), apart = batches > 1 && 3 * round_up(batches, threads) <= 4 * batches;
     const i64 elements = (apart ? 1 : MIN(threads, 32)) << 19; /* of a chunk: 1 MB packed, for each thread */
-    p.chunk_k = part_of(k, round_up(ceil_div(elements, p.chunk_m + p.chunk_n), block), block);
+    p.chunk_k = part_of(shape->k, round_up(ceil_div(elements, p.chunk_m + p.chunk_n), block), block);
     const i64 floats_each = side_floats(&p, p.chunk_m) + side_floats(&p, p.chunk_n);
     float *room = scratch_floats(floats_each * (apart ? threads : 1));
     int done = room != NULL;

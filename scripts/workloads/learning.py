@@ -51,6 +51,7 @@ def computing_in(precision):
     """Proves, too, that int16 ran or did not."""
     before, reuse = operators.ran["int16"], int16.LEAST_REUSE
     int16.LEAST_REUSE = reuse if precision == "int16" else 1 << 60
+    int16.plan_of.cache_clear()
     yield
     int16.LEAST_REUSE = reuse
     assert (operators.ran["int16"] > before) == (precision == "int16")

@@ -147,7 +147,7 @@ def samples() -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
     def gru(x: Any, h: Any, *weights: Any) -> Any:
         return torch.gru(x, h, weights, False, 1, 0.0, True, False, False)
 
-    calls = [
+    calls: list[Any] = [
         (torch.nn.functional.linear, [(32, 33), (34, 33), (34,)]),
         (torch.bmm, [(2, 16, 33), (2, 33, 34)]),
         (torch.conv2d, [(2, 3, 6, 6), (4, 3, 3, 3), (4,)]),

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,7 @@ FEWEST_PIXELS = 128  # of a convolution, whose weights are rounded again for eac
 def install() -> None:
     if not native.has_wide_vectors():
         return notices.tell("--int16 has no effect: it needs AVX2 or AVX-512, and torch uses neither here")
+    plan_of.cache_clear()
     for name, place in _PRODUCTS.items():
         for operator in (f"aten::{name}", f"aten::{name}.out"):  # compiled code calls the second
             replace_kernel(operator, partial(_product, operator), argument=place, smallest=LEAST_REUSE**2)
@@ -32,26 +33,49 @@ def install() -> None:
     )
 
 
-def _product(operator: str, *tensors: Any, **options: Any) -> Any:
-    *added, a, b = tensors
-    if not (a.dim() == b.dim() == 2 + ("bmm" in operator) and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
-        return NotImplemented
-    shape, out = (*a.shape[:-1], b.shape[-1]), options.get("out")
+class _Plan(NamedTuple):
+    out_shape: tuple[int, ...]
+    copies: tuple[bool, ...]  # for each tensor, whether C needs it contiguous
+    for_c: Any
+    key: tuple[Any, ...]
+
+
+@lru_cache(4096)
+def plan_of(dims: int, *tensors: tuple[Any, Any, Any]) -> _Plan | None:
+    """Each tensor is its shape, strides and type. Cached, since a call finds Python's own memory cold."""
+    *added, a, b = (shape for shape, _, _ in tensors)
+    if not (len(a) == len(b) == dims and (*a[:-2], a[-1]) == b[:-1]):
+        return None
+    shape = (*a[:-1], b[-1])
     if (
-        a.numel() * shape[-1] < max(FEWEST_PRODUCTS, LEAST_REUSE * (a.numel() + b.numel() + prod(shape)), 1)
-        or (options.get("alpha", 1), options.get("beta", 1)) != (1, 1)
-        or any(x.dtype is not torch.float32 for x in tensors)
-        or any(x.dim() > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])) for x in added)
-        or (out is not None and not _is_free(out, shape, tensors))
+        prod(shape) * a[-1] < max(FEWEST_PRODUCTS, LEAST_REUSE * (prod(a) + prod(b) + prod(shape)), 1)
+        or any(dtype is not torch.float32 for _, _, dtype in tensors)
+        or any(len(x) > dims or x[-1:] != shape[-1:] for x in added)
+        or any(n not in (1, m) for x in added for n, m in zip(x[::-1], shape[::-1]))
     ):
+        return None
+    copies = (*(each[-1] != 1 for _, each, _ in tensors[:-2]), *(1 not in each[-2:] for _, each, _ in tensors[-2:]))
+    strides = []
+    for (sizes, given, _), copy in zip(tensors, copies):
+        steps = [prod(sizes[dim + 1 :]) for dim in range(len(sizes))] if copy else given
+        strides.append((0, 0, *(step * (size > 1 or step == 1) for size, step in zip(sizes, steps)))[-3:])
+    *bias, left, (batch, channel, line) = strides
+    for_c = native.Int16Shape(*(1, *shape)[-3:], a[-1], left, (batch, line, channel), *bias)
+    return _Plan(shape, copies, for_c, (*shape, a[-1], f"{left[2] == 1} {channel == 1}"))
+
+
+def _product(operator: str, *tensors: Any, **options: Any) -> Any:
+    plan, out = plan_of(2 + ("bmm" in operator), *[(x.shape, x.stride(), x.dtype) for x in tensors]), options.get("out")
+    if not plan or options.get("alpha", 1) != 1 or options.get("beta", 1) != 1:
         return NotImplemented
+    if out is not None and not _is_free(out, plan.out_shape, tensors):
+        return NotImplemented
+    run = partial(_multiply, plan, tensors, out)
 
-    def ours() -> Any:
-        return _multiply(a, b, added[0].expand(shape) if added else None, a.new_empty(shape) if out is None else out)
+    def candidates() -> timing.Candidates:
+        return {"int16": run, "torch": partial(torchs_own(operator), *tensors, **options)}
 
-    key = (*shape, a.shape[-1], f"{a.stride(-1) == 1} {b.stride(-1) == 1}")
-    runs = {"int16": ours, "torch": partial(torchs_own(operator), *tensors, **options)}
-    return ours() if timing.choose("int16", key, runs) == "int16" else NotImplemented
+    return run() if timing.choose("int16", plan.key, candidates) == "int16" else NotImplemented
 
 
 def _is_free(out: Any, shape: tuple[int, ...], inputs: tuple[Any, ...]) -> bool:
@@ -60,12 +84,10 @@ def _is_free(out: Any, shape: tuple[int, ...], inputs: tuple[Any, ...]) -> bool:
     return fits and out.untyped_storage().data_ptr() not in [x.untyped_storage().data_ptr() for x in inputs]
 
 
-def _multiply(a: Any, b: Any, bias: Any, out: Any) -> Any:
-    a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b.mT))
-    bias = bias if bias is None or bias.stride(-1) == 1 else bias.contiguous()
-    operands = [native.Int16Operand(x, *(() if x is None else (0, *x.stride())[-3:])) for x in (a, b, bias)]
-    done = native.int16_product(*(1, *out.shape)[-3:], a.shape[-1], *operands, out)
-    return out if done else NotImplemented
+def _multiply(plan: _Plan, tensors: tuple[Any, ...], out: Any) -> Any:
+    *added, a, b = [x.contiguous() if copy else x for x, copy in zip(tensors, plan.copies)]
+    out = a.new_empty(plan.out_shape) if out is None else out
+    return out if native.int16_product(plan.for_c, a, b, added[0] if added else None, out) else NotImplemented
 
 
 def _is_pointwise(x: Any, weight: Any, options: tuple[Any, ...]) -> bool:
@@ -109,7 +131,7 @@ def _convolution_backward(gradient: Any, x: Any, weight: Any, bias_sizes: Any, *
 
 def samples() -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
     """With their gradients they have each layout, whole and partial tiles, and more than one block."""
-    calls = [
+    calls: list[Any] = [
         (torch.nn.functional.linear, [(250, 300), (229, 300), (229,)]),
         (torch.conv2d, [(4, 150, 15, 15), (130, 150, 1, 1), (130,)]),
     ]

@@ -46,8 +46,9 @@ def assert_each_result_is_near(a, b, tolerance=3.5e-4):
 def test_layers_are_like_torchs():
     for x in kinds_of_data(2, 21, 270).values():
         assert_like_torch("int16", functional.linear, x, torch.randn(35, 270), torch.randn(35))
-    for added in ((3, 20, 1), (20, 33), ()):
+    for added in ((3, 1, 33), (20, 33), (1, 20, 33)):
         assert_like_torch("int16", torch.baddbmm, torch.randn(added), torch.randn(3, 20, 17), torch.randn(3, 17, 33))
+    assert_like_torch("int16", lambda c, a, b: c.T.addmm(a, b), *map(torch.randn, [(33, 20), (20, 1), (1, 33)]))
 
 
 def test_only_pointwise_convolutions_are_taken():
