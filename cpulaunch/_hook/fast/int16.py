@@ -55,11 +55,9 @@ def plan_of(dims: int, *tensors: tuple[Any, Any, Any]) -> _Plan | None:
     ):
         return None
     copies = (*(each[-1] != 1 for _, each, _ in tensors[:-2]), *(1 not in each[-2:] for _, each, _ in tensors[-2:]))
-    strides = []
-    for (sizes, given, _), copy in zip(tensors, copies):
-        steps = [prod(sizes[dim + 1 :]) for dim in range(len(sizes))] if copy else given
-        strides.append((0, 0, *(step * (size > 1 or step == 1) for size, step in zip(sizes, steps)))[-3:])
-    *bias, left, (batch, channel, line) = strides
+    laid = [torch.empty(x, device="meta").stride() if copy else steps for (x, steps, _), copy in zip(tensors, copies)]
+    spread = [[step * (size > 1) for size, step in zip(x, steps)] for x, steps in zip(added, laid)]
+    *bias, left, (batch, channel, line) = ((0, 0, *steps)[-3:] for steps in (*spread, *laid[-2:]))
     for_c = native.Int16Shape(*(1, *shape)[-3:], a[-1], left, (batch, line, channel), *bias)
     return _Plan(shape, copies, for_c, (*shape, a[-1], f"{left[2] == 1} {channel == 1}"))
 

@@ -48,7 +48,8 @@ def test_layers_are_like_torchs():
         assert_like_torch("int16", functional.linear, x, torch.randn(35, 270), torch.randn(35))
     for added in ((3, 1, 33), (20, 33), (1, 20, 33)):
         assert_like_torch("int16", torch.baddbmm, torch.randn(added), torch.randn(3, 20, 17), torch.randn(3, 17, 33))
-    assert_like_torch("int16", lambda c, a, b: c.T.addmm(a, b), *map(torch.randn, [(33, 20), (20, 1), (1, 33)]))
+    for shapes in ([(33, 20), (20, 1), (1, 33)], [(33, 1), (20, 9), (9, 33)]):
+        assert_like_torch("int16", lambda c, a, b: c.T.addmm(a, b), *map(torch.randn, shapes))
 
 
 def test_only_pointwise_convolutions_are_taken():
@@ -129,7 +130,9 @@ def test_an_output_is_filled_only_if_it_is_no_input():
 
 
 def test_it_gives_way_where_timing_says_so(monkeypatch):
-    monkeypatch.setattr(timing, "choose", lambda family, key, runs: [name for name in runs if runs[name]().any()][1])
+    monkeypatch.setattr(
+        timing, "choose", lambda family, key, runs: [name for name, run in runs().items() if run().any()][1]
+    )
     a = torch.randn(40, 40)
     assert all(torch.equal(got, a @ a) for got in products(a, a, taken=False))
 
