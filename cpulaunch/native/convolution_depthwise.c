@@ -109,6 +109,16 @@ static __attribute__((noinline)) void work(int correlating, i64 step, const Layo
     RUN(1, step);
 }
 
+INLINE i64 band(const Images *images, i64 rows) {
+    return images->channels_last ? MIN(rows * images->size[2], images->pixels) : images->pixels;
+}
+
+/* Where this task's share of the next band of pixels begins. It is only prefetched, and may lie past the end. */
+INLINE const float *later(const Images *images, const Box *box, i64 band) {
+    const i64 pixel = box->image * images->pixels + (images->channels_last ? MAX(box->origin[1], 0) * images->size[2] : 0);
+    return images->data + (pixel + band) * images->channels + box->channel * band;
+}
+
 /* Sets the boxes of `from` and of `to`. */
 static void place_boxes(const Pass *p, const Layout *l, uint32_t rest, i64 vector, Box *boxes) {
     for (int d = 2; d >= 0; d--) {
@@ -133,9 +143,10 @@ static Status run(const Convolution *s, int transposed, const float *from, const
     const i64 kept = s->channels_last ? vectors : MIN(vectors, each / period + 2);
     const i64 shared = round_up(filters_size + 4 * l.pairs + taps, LINE);
     const i64 own = round_up((volume(l.read) + 4 * volume(l.written) + (kept + 1) * taps) * WIDTH, LINE);
-    /* Small planar images come in runs that are too short for the processor to foresee. */
-    const i64 steps = l.pairs * volume(p.phases) * LINE, small = !s->channels_last && volume(l.counts) == 1;
-    const i64 lines[2] = {small * ceil_div(WIDTH * p.from.pixels, steps), small * ceil_div(WIDTH * p.to.pixels, steps)};
+    /* The processor does not foresee small planar images, nor a vector out of each pixel. */
+    const i64 fetching = s->channels_last ? l.counts[2] * p.grid[0] == 1 : volume(l.counts) == 1;
+    const i64 steps = l.pairs * volume(p.phases) * LINE, bands[2] = {band(&p.from, l.points[1] * p.step[1]), band(&p.to, l.written[1])};
+    const i64 lines[2] = {fetching * ceil_div(WIDTH * bands[0], steps), fetching * ceil_div(WIDTH * bands[1], steps)};
     float *const scratch = scratch_floats(shared + threads * own);
     if (!scratch) return OUT_OF_MEMORY;
     l.sources = (int32_t *)(scratch + filters_size), l.targets = l.sources + 2 * l.pairs, l.shifts = l.targets + 2 * l.pairs;
@@ -160,18 +171,17 @@ static Status run(const Convolution *s, int transposed, const float *from, const
                 place_boxes(&p, &l, task % period / inner, v, boxes);
                 read_box(&p.from, boxes, read);
                 if (dweight) read_box(&others, boxes + 1, plain);
-                const i64 place_now = boxes->image * channels + v * WIDTH;
-                Work w = {(float *)read, .later = {from + (place_now + channels) * p.from.pixels}, .lines = {lines[0], lines[1]}};
+                Work w = {(float *)read, .later = {later(&p.from, boxes, bands[0])}, .lines = {lines[0], lines[1]}};
                 w.bias = bias ? load_some(bias + v * WIDTH, channels - v * WIDTH, 0) : splat(0);
                 for (i64 z = 0, phase = 0; z < p.phases[0]; z++)
                     for (i64 y = 0; y < p.phases[1]; y++)
                         for (i64 x = 0; x < p.phases[2]; x++, phase++) {
                             w.first = p.first[phase], w.end = p.first[phase + 1];
                             w.pixels = (float *)written + place(l.written, z, y, x), w.taps = (floats *)scratch + v * taps;
-                            w.later[1] = to + place_now * p.to.pixels + phase * l.pairs * lines[1] * LINE;
+                            w.later[1] = later(&p.to, boxes + 1, bands[1]) + phase * l.pairs * lines[1] * LINE;
                             if (to) work(0, p.step[2], &l, &w);
                             w.pixels = (float *)plain + place(l.written, z, y, x), w.taps = sums;
-                            w.later[1] = other + (place_now + channels) * p.to.pixels + phase * l.pairs * lines[1] * LINE;
+                            w.later[1] = later(&others, boxes + 1, bands[1]) + phase * l.pairs * lines[1] * LINE;
                             if (dweight) work(1, p.step[2], &l, &w);
                             w.later[0] += l.pairs * lines[0] * LINE;
                         }
