@@ -248,17 +248,19 @@ def test_each_method_has_its_flag(flags, expected):
     assert methods_in(calls) == expected
 
 
-@pytest.mark.parametrize("losing", ["forward", "input", "weight", "both"])
+@pytest.mark.parametrize("place", [1, -1])
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, last])
 @pytest.mark.parametrize("method", METHODS)
-def test_each_pass_gives_way_on_its_own(method, losing):
+def test_whatever_the_timing_prefers_is_right(method, layout, place):
     def choose(family, key, candidates):
         runs = candidates()
         for run in runs.values():
             run()
-        return "torch" if key[0] == losing else next(iter(runs))
+        return list(runs)[place]
 
+    function, x, *rest = METHODS[method]()
     with mock.patch.object(timing, "choose", choose):
-        assert_like_torch("convolution", *METHODS[method](), second=False)
+        assert_like_torch("convolution", function, layout(x), *rest, second=False)
 
 
 @pytest.mark.filterwarnings("ignore:TF32")
