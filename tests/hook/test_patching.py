@@ -119,10 +119,10 @@ def counting(inner):
     return counted
 for target in ("torch.nn.functional:dropout", "torch.nn.functional:gelu", "torch.nn.modules.module:Module.__call__"):
     patching.patch("fast", target, counting)
-patching.override_operator("fast", "aten::erfinv", "CPU", lambda x: x + 1)
 steps.on_backward(lambda loss: events.append(float(loss.detach())))
 steps.on_step(lambda optimizer: events.append("step"))
 import torch, torch.utils.checkpoint
+patching.override_operator("fast", "aten::erfinv", "CPU", lambda x: x + 1)
 assert torch.zeros(1).erfinv() == 1
 net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.GELU(), torch.nn.Dropout(0.0))
 x = torch.ones(2, requires_grad=True)

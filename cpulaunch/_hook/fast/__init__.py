@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 
 from ..core.imports import after_import
@@ -30,6 +31,8 @@ def install(config: dict[str, Any]) -> None:
 
 def _install_families(use: list[str]) -> None:
     """These modules import torch at their top."""
+    if sys.platform != "linux":
+        return notices.tell("--fast goes on with torch's own operators: ours are for Linux")
     from . import native, self_check
 
     try:

@@ -35,9 +35,4 @@ FAMILIES = {
 
 
 def families_for(settings: Collection[str]) -> list[str]:
-    import os
-
-    here = {name.removesuffix(".py") for name in os.listdir(os.path.dirname(__file__))}
-    return [
-        name for name, switches in FAMILIES.items() if any(switch in settings for switch in switches) and name in here
-    ]
+    return [name for name, switches in FAMILIES.items() if any(switch in settings for switch in switches)]

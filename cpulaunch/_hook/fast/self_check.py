@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from itertools import chain
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,7 +27,8 @@ from .families import FAMILIES
 
 GATES = "gates"  # checked first, like a family. Without them, the calls that are left to torch cost more.
 TOLERANCE = 1e-6  # of a result's norm, beside four times torch's own error
-_SECONDS = 120
+_SECONDS, _MOST_FORKS = 120, 4
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGFPE)
 _PASSING = "it was interrupted"  # says nothing of the family, and so is not kept
 _HANDED_DOWN = "CPULAUNCH_CHECKED"  # for the job's other Pythons, where the cache cannot be written
 _JOBS_OWN = (FEATURE_PREFIX, "OMP_", "GOMP_", "KMP_", "MKL_NUM_THREADS")
@@ -62,33 +66,36 @@ def _run_checks(families: list[str]) -> dict[str, str]:
 def main(families: list[str]) -> None:
     native.load()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    gated = True
-    for name in (GATES, *families):
-        reason = _in_a_fork(name, gated)
-        gated = gated and not (name == GATES and reason)
+    [(_, failure)] = verdicts = list(_in_forks([GATES], True))
+    for name, reason in chain(verdicts, _in_forks(families, gated=not failure)):
         print("verdict", name, " ".join(reason.split()), sep="\t", flush=True)
 
 
-def _in_a_fork(name: str, gated: bool) -> str:
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
-        import resource
+def _in_forks(names: list[str], gated: bool) -> Iterator[tuple[str, str]]:
+    waiting, running = list(names), {}  # taken from the end, where the slow optimizers are
+    while waiting or running:
+        while waiting and len(running) < min(_MOST_FORKS, len(os.sched_getaffinity(0))):
+            name, (reader, writer) = waiting.pop(), os.pipe()
+            running[os.fork() or _check_and_exit(name, gated, writer)] = name, reader
+            os.close(writer)
+        child, status = os.wait()
+        name, reader = running.pop(child)
+        with open(reader) as pipe:
+            reason, status = pipe.read(), os.waitstatus_to_exitcode(status)
+        if status < 0:
+            reason = f"{'it crashed' if -status in _CRASHES else _PASSING}: {signal.Signals(-status).name}"
+        yield name, f"it ended with status {status}" if status > 0 else reason
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.alarm(_SECONDS)
-        try:
-            _check_gates() if name == GATES else _check_family(name, gated)
-        except BaseException as error:
-            lacks_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
-            os.write(writer, (f"{_PASSING}: " * lacks_memory + first_line(error)).encode())
-        os._exit(0)
-    os.close(writer)
-    with open(reader) as pipe:
-        reason, status = pipe.read(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status >= 0:
-        return f"it ended with status {status}" if status else reason
-    crashed = -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGFPE)
-    return f"{'it crashed' if crashed else _PASSING}: {signal.Signals(-status).name}"
+
+def _check_and_exit(name: str, gated: bool, writer: int) -> NoReturn:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(_SECONDS)
+    try:
+        _check_gates() if name == GATES else _check_family(name, gated)
+    except BaseException as error:
+        lacks_memory = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        os.write(writer, (f"{_PASSING}: " * lacks_memory + first_line(error)).encode())
+    os._exit(0)
 
 
 class Mismatch(Exception):
@@ -173,11 +180,14 @@ def compare(ours: dict[str, Any], torchs: dict[str, Any], exact: dict[str, Any],
         any_layout = "output" not in name and (ours[name].is_contiguous() or not name.startswith("gradient"))
         if not any_layout and layout(ours[name]) != layout(value):
             raise Mismatch(f"{name} has the layout {layout(ours[name])}, and torch's {layout(value)}")
-        finite = value.isfinite() & exact[name].isfinite()
-        if not torch.allclose(ours[name][~finite], value[~finite], equal_nan=True):
-            raise Mismatch(f"{name} lacks torch's NaNs or infinities")
-        wanted = exact[name][finite].double()
-        error, torchs_error = (float((x[finite].double() - wanted).norm()) for x in (ours[name], value))
+        got, wanted = ours[name], exact[name]
+        if not (value.sum() + wanted.sum()).isfinite():
+            finite = value.isfinite() & wanted.isfinite()
+            if not torch.allclose(got[~finite], value[~finite], equal_nan=True):
+                raise Mismatch(f"{name} lacks torch's NaNs or infinities")
+            got, value, wanted = got[finite], value[finite], wanted[finite]
+        wanted = wanted.double()
+        error, torchs_error = (float((x.double() - wanted).norm()) for x in (got, value))
         if not error <= 4 * torchs_error + tolerance * (norm := float(wanted.norm())):
             error, torchs_error = error / (norm or 1), torchs_error / (norm or 1)
             raise Mismatch(f"{name} is off by {error:.1e} of its norm, and torch's by {torchs_error:.1e}")
