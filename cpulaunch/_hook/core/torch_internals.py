@@ -211,6 +211,7 @@ def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> bool:
 
 # Kernels
 
+IS_JIT_TRACING = "torch:_C._is_tracing"
 WITHOUT_OVERRIDES = "torch:_C.DisableTorchFunction"
 DISPATCH_KEY = "torch:_C.DispatchKey"
 DISPATCH_KEY_SET = "torch:_C.DispatchKeySet"

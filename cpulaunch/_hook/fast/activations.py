@@ -86,11 +86,6 @@ def _hardtanh(in_place: bool, x: Any, low: Any = -1, high: Any = 1) -> Any:
         return NotImplemented
     if in_place and (x.is_leaf or x._base is not None):
         return NotImplemented
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
-            pass
-    except RuntimeError:  # a checkpoint's, say, whose two passes must save alike even if only one is ordinary
-        return NotImplemented
     return _Hardtanh.apply(x, in_place, low, high)
 
 

@@ -15,7 +15,16 @@ import torch
 from ..core.patching import patch
 from ..core.torch_internals import ATTENTION_BACKEND, PACKED_PROJECTION, never_compiled, resolve
 from . import dropout, native, streams, timing
-from .operators import flags, gradients_of, ordinary, ordinary_backward, replace_composite, replace_kernel, torchs_own
+from .operators import (
+    flags,
+    gradients_of,
+    has_saved_tensor_hooks,
+    ordinary,
+    ordinary_backward,
+    replace_composite,
+    replace_kernel,
+    torchs_own,
+)
 
 _IN_BLOCKS = "aten::_scaled_dot_product_flash_attention_for_cpu"
 _IN_MATRICES = torch.ops.aten._scaled_dot_product_attention_math
@@ -46,7 +55,7 @@ def _projecting_apart(project: Any) -> Any:
     """nn.MultiheadAttention makes queries, keys and values in one product, and pays a dozen copies to part them."""
 
     def apart(q: Any, k: Any, v: Any, w: Any, b: Any = None) -> Any:
-        if k is v and ordinary(q, k, w, b) and k.numel() >= _APART_FROM:
+        if k is v and ordinary(q, k, w, b) and k.numel() >= _APART_FROM and not has_saved_tensor_hooks():
             shared = k.contiguous()
             return project(shared if q is k else q, shared, shared.view_as(k), w, b)  # three products, as v is not k
         return project(q, k, v, w, b)

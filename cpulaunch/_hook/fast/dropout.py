@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def smallest() -> int:
 
 
 def install() -> None:
-    for replace in replace_composite, replace_kernel:  # the second is for inference_mode
+    for replace in partial(replace_composite, fuses=False), replace_kernel:  # the second is for inference_mode
         replace("aten::dropout", _dropout, smallest=smallest(), dtypes=DTYPES)
         replace("aten::dropout_", _dropout_in_place, smallest=smallest(), dtypes=DTYPES)
     replace_kernel("aten::native_dropout", _draw, smallest=smallest(), dtypes=DTYPES)

@@ -31,6 +31,7 @@ _ORIGINALS = {
 }
 # What a release of torch that we have not seen, or arguments that torch would refuse, may cause in our Python.
 _OUR_ERRORS = (AttributeError, TypeError, LookupError, ZeroDivisionError, ctypes.ArgumentError)
+_is_jit_tracing = internals.resolve(internals.IS_JIT_TRACING)
 _has_plain_keys, _is_plain_thread = internals.plain_dispatch()
 
 
@@ -42,6 +43,7 @@ class _Offer(NamedTuple):
     dtypes: Sequence[Any]
     only_strided: bool
     smallest_alone: int
+    fuses: bool
 
 
 class _Kernel:
@@ -82,10 +84,10 @@ class _Kernel:
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass and a function mode have had their turn, and must not see the operators that ours are made of.
         with self._without_overrides():
-            for family, function, argument, smallest, dtypes, _, _ in self.offers:
+            for family, function, argument, smallest, dtypes, _, _, fuses in () if _is_jit_tracing() else self.offers:
                 x = args[argument]
-                if self._at_autograd and self._is_traced(x):
-                    break
+                if self._at_autograd and (self._is_traced(x) or (fuses and has_saved_tensor_hooks())):
+                    continue
                 if getattr(x, "dtype", None) in dtypes and x.numel() >= smallest:
                     try:
                         result = function(*args, **kwargs)
@@ -120,6 +122,7 @@ def _replace(
     dtypes: Sequence[Any] = (torch.float32,),
     only_strided: bool = False,
     smallest_alone: int = 0,
+    fuses: bool = True,
 ) -> None:
     """Offer `function` the calls of an operator like "aten::gru.input" whose `argument` has this size and type.
 
@@ -128,7 +131,7 @@ def _replace(
     if (name, key) not in kernels:
         kernels[name, key] = _Kernel(name, key)
     family = getattr(function, "func", function).__module__.removeprefix(f"{__package__}.").partition(".")[0]
-    kernels[name, key].add(_Offer(family, function, argument, smallest, dtypes, only_strided, smallest_alone))
+    kernels[name, key].add(_Offer(family, function, argument, smallest, dtypes, only_strided, smallest_alone, fuses))
 
 
 # Below autograd, derivatives, hooks, subclasses and transforms stay torch's, and every tensor is dense and real.
@@ -153,6 +156,15 @@ def ordinary(*tensors: Any, dtype: Any = torch.float32) -> bool:
         ):
             return False
     return True
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Then nothing is fused. A checkpoint's two passes must save the same tensors, even if only one is `ordinary`."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def laid_out(x: Any, out: Any) -> Any:

@@ -51,7 +51,7 @@ def _padded(cell: str, x: Any, *arguments: Any) -> Any:
     result = _layers(cell, x, [x.shape[1]] * x.shape[0], *arguments)
     if result is NotImplemented:
         return result
-    return (result[0].transpose(0, 1) if batch_first else result[0]), *result[1:]
+    return (result[0].transpose_(0, 1) if batch_first else result[0]), *result[1:]
 
 
 def _packed(cell: str, x: Any, batch_sizes: Any, *arguments: Any) -> Any:
@@ -104,11 +104,19 @@ def _stack(shape: _Shape, x: Any, states: list[Any], weights: Sequence[Any], p: 
         if layer and p:
             x = torch.dropout(x, p, True)
         first = [state.narrow(0, layer * shape.directions, shape.directions).contiguous() for state in states]
-        # The layer keeps its biases for second derivatives. torch does not, and so lets a script change them.
-        own = [weight if weight.dim() == 2 else weight.clone() for weight in weights[layer * each : (layer + 1) * each]]
-        x, *ends = _Layer.apply(shape, x.contiguous(), *first, *own)
+        x, *ends = _Layer.apply(shape, *_safe_to_keep(shape, x, first, weights[layer * each : (layer + 1) * each]))
         last.append(ends)
     return x, *map(torch.cat, zip(*last))
+
+
+def _safe_to_keep(shape: _Shape, x: Any, states: list[Any], weights: Sequence[Any]) -> list[Any]:
+    """A layer keeps all its inputs, for second derivatives. These are copies where torch lets a script change one."""
+    if not torch.is_grad_enabled():
+        return [x.contiguous(), *states, *weights]
+    tensors = [x.contiguous() if weights[0].requires_grad else x.clone(memory_format=torch.contiguous_format), *states]
+    for w_ih, w_hh, *biases in _apart(shape, [*states, *weights])[1]:
+        tensors += w_ih if x.requires_grad else w_ih.clone(), w_hh, *(bias.clone() for bias in biases)
+    return tensors
 
 
 def _shapes_fit(shape: _Shape, x: Any, states: list[Any], weights: list[Any], layers: int) -> bool:
