@@ -169,6 +169,7 @@ static void release(Arena *arena, Heap *heap, const void *from, const void *to) 
     size_t first = page_after(heap, from), end = page_of(heap, to), bytes = mark(heap, first, end, false);
     if (!bytes) return;
     arena->resident -= bytes;
+    for (int64_t left = allowance; left > 0 && !atomic_compare_exchange_weak(&allowance, &left, left + bytes);) {}
     for (size_t index = first / CHUNK_PAGES; index * CHUNK_PAGES < end; index++) {
         Chunk *chunk = &heap->chunks[index];
         if (chunk->huge) advise(heap, index * CHUNK_PAGES, CHUNK_PAGES, MADV_NOHUGEPAGE);
@@ -267,10 +268,9 @@ static Block *take(Arena *arena, size_t size) {
     arena->peak = MAX(arena->peak, arena->live);
     size_t added = mark(heap, page_of(heap, block), page_after(heap, above(block) + 1), true);
     if (added) {
-        size_t before = arena->resident;
         arena->resident += added;
         enforce_bound(arena);
-        if (arena->resident > before) allowance -= arena->resident - before;
+        allowance -= added;
     }
     return block;
 }
@@ -355,11 +355,16 @@ static void find_torchs_own(void) {
 static Block *try_to_take(size_t bytes) {
     int64_t allowed = allowance;
     if (!bytes || allowed <= 0) return NULL;
-    if (bytes >= (size_t)allowed) return cpulaunch_allow(0), NULL;
+    Arena *arena = &arenas[thread.arena];
+    if (bytes >= (size_t)allowed) {
+        lock(arena);
+        size_t kept = arena->resident - arena->live;
+        unlock(arena);
+        if (bytes >= allowed + kept) return cpulaunch_allow(0), NULL;
+    }
     size_t size = sizeof(Block) + roundup(bytes, ALIGNMENT);
     // With equal offsets in a page, a load from one tensor never seems to depend on the last store to another.
     if (size >= LARGE) size = roundup(size, 4096);
-    Arena *arena = &arenas[thread.arena];
     // Threads that all make small tensors would queue here, where malloc has an arena for each.
     if (size >= LARGE) lock(arena);
     else if (thread.back_off) return thread.back_off--, NULL;

@@ -145,7 +145,10 @@ def a_fork_gives_all_back():
 
 def past_the_allowance_nothing_is_kept_for_a_while():
     ours = warm_up(32 * MB)
-    allocator.allow(40 * MB, 0)
+    allocator.allow(10 * MB, 0)
+    for size in 5, 6, 7:  # what goes back counts no longer
+        step(size * MB)
+    assert warm_up(32 * MB) == ours
     step(50 * MB)
     assert grown() < 2
     allocator.allow(1 << 40, 0)

@@ -85,7 +85,7 @@ def test_jobs_that_just_fit_under_plain_python_fit(launch):
 
     plain, ours = resident_before_each(command=[sys.executable]), resident_before_each()
     assert len(ours) == len(JOBS) == 7
-    assert all(kept > before + 200 for before, kept in zip(plain, ours, strict=True))  # or nothing was at stake
+    assert all(kept > before + 200 for before, kept in zip(plain, ours, strict=True)), (plain, ours)
 
 
 @pytest.mark.parametrize("allocator", ["glibc", "jemalloc", "tcmalloc", "mimalloc"])

@@ -85,10 +85,12 @@ class _Guard:
 
     def start(self) -> None:
         """Also in a forked child, which has none of its parent's threads and timers."""
-        self.timer = None
+        self.timer = self.tight_at = None
         try:
+            self.keep()
+            self.allocator.allow(*self.room())
             repeat(self.check_or_give_up)
-        except RuntimeError:
+        except Exception:
             self.allocator.stop_keeping()
             raise
 
@@ -146,8 +148,6 @@ class _Guard:
 def _guard(allocator: Malloc | TensorAllocator, limits: list[tuple[int, str]]) -> None:
     global _allocator
     _allocator, guard = allocator, _Guard(allocator, limits)
-    guard.keep()
-    allocator.allow(*guard.room())
     os.register_at_fork(before=guarded(allocator.trim), after_in_child=guarded(guard.start))
     guard.start()
 
