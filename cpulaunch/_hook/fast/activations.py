@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ..core.torch_internals import never_compiled
 from . import native
+from .grids import smallest
 from .operators import ordinary, ordinary_backward, replace_composite, replace_kernel
 
 _KINDS = {"silu": 0, "mish": 1, "elu": 2, "tanh": 3}  # as in native/activations.h
@@ -23,8 +24,8 @@ def install() -> None:
     for name in ("silu", "mish"):
         replace_kernel(f"aten::{name}_backward", partial(_backward, _KINDS[name]), smallest=SMALLEST)
     replace_kernel("aten::_prelu_kernel_backward", _prelu_backward, smallest=SMALLEST)
-    replace_composite("aten::hardtanh", partial(_hardtanh, False), smallest=2 * SMALLEST)
-    replace_composite("aten::hardtanh_", partial(_hardtanh, True), smallest=2 * SMALLEST)
+    replace_composite("aten::hardtanh", partial(_hardtanh, False), smallest=smallest(16))
+    replace_composite("aten::hardtanh_", partial(_hardtanh, True), smallest=smallest(16))
 
 
 def samples() -> list[Any]:
@@ -35,7 +36,7 @@ def samples() -> list[Any]:
     def clamp(x: Any) -> Any:
         return functional.hardtanh(x * 2, 0, 6, inplace=True)
 
-    return [(activate, [3 * torch.randn(2, 3, 105, 105), torch.randn(3)]), (clamp, [torch.randn(4 * SMALLEST + 3)])]
+    return [(activate, [3 * torch.randn(2, 3, 105, 105), torch.randn(3)]), (clamp, [torch.randn(smallest(16) + 3)])]
 
 
 def _forward(kind: int, in_place: bool, x: Any, alpha: Any = 1, scale: Any = 1, rate: Any = 1) -> Any:
@@ -81,8 +82,7 @@ def _prelu_backward(gradient: Any, x: Any, slopes: Any) -> Any:
 
 
 def _hardtanh(in_place: bool, x: Any, low: Any = -1, high: Any = 1) -> Any:
-    pays = x.numel() >= 2 * SMALLEST * torch.get_num_threads()  # for the time that a Function spends in Python
-    if not (pays and x.requires_grad and torch.is_grad_enabled() and ordinary(x) and x.is_contiguous() and low < high):
+    if not (x.requires_grad and torch.is_grad_enabled() and ordinary(x) and x.is_contiguous() and low < high):
         return NotImplemented
     if in_place and (x.is_leaf or x._base is not None):
         return NotImplemented
