@@ -70,11 +70,10 @@ def if_faster(operator: str, key: tuple[Any, ...], ours: Run, *args: Any, likely
 
 
 def step(function: Callable[..., Any], tensors: Sequence[Any], backward: bool = True) -> Run:
-    """A candidate for a fused operator: both of its passes, apart from the script's graph, modes and checkpoints."""
+    """A candidate for a fused operator: both of its passes, apart from the script's graph and modes."""
 
     def run() -> None:
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
-        with torch.inference_mode(False), torch.set_grad_enabled(backward), hooks:
+        with torch.inference_mode(False), torch.set_grad_enabled(backward):
             leaves = [(x.clone() if x.is_inference() else x).detach().requires_grad_(backward) for x in tensors]
             out = function(*leaves)
             if backward:  # unwrapped, since this is no step of the script's

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from cpulaunch._hook.core.steps import warming_up
 from cpulaunch._hook.fast import cache, timing
@@ -190,7 +189,7 @@ def test_a_race_leaves_no_trace_and_masks_do_not_depend_on_it(machine, tmp_path,
         torch.manual_seed(0)
         function, x = LAYERS[layer]()
         with installed("attention", "dropout", "rnn", "normalization", timed=bool(winner)) as calls:
-            out = checkpoint(function, use_reentrant=False)
+            out = function()
             results = out, torch.autograd.grad(out.square().sum(), x), torch.rand(3)
             assert bool(raced) == bool(winner)
             calls.clear()
