@@ -70,7 +70,7 @@ def _share_openmp() -> None:
     if not hasattr(process, "GOMP_parallel"):
         found = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
         process.dladdr(ctypes.c_void_p(address_in_torch("GOMP_parallel")), found)
-        ctypes.CDLL(os.fsdecode(found[0]), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+        ctypes.CDLL(os.fsdecode(found[0] or b""), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
 def end_team_before_forks() -> None:

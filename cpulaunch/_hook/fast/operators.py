@@ -143,7 +143,7 @@ replace_composite = partial(_replace, _AT_AUTOGRAD)
 def torchs_own(name: str) -> Callable[..., Any]:
     """The operator as it is without any offer."""
     kernel = kernels.get((name, _AT_AUTOGRAD)) or kernels.get((name, _BELOW))
-    return kernel.own if kernel else _operator(name)  # type: ignore[no-any-return]
+    return kernel.own if kernel else _operator(name)
 
 
 def ordinary(*tensors: Any, dtype: Any = torch.float32) -> bool:

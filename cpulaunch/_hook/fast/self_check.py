@@ -72,7 +72,8 @@ def main(families: list[str]) -> None:
 
 
 def _in_forks(names: list[str], gated: bool) -> Iterator[tuple[str, str]]:
-    waiting, running = list(names), {}  # taken from the end, where the slow optimizers are
+    waiting = list(names)  # taken from the end, where the slow optimizers are
+    running: dict[int, tuple[str, int]] = {}
     while waiting or running:
         while waiting and len(running) < min(_MOST_FORKS, len(os.sched_getaffinity(0))):
             name, (reader, writer) = waiting.pop(), os.pipe()
@@ -128,7 +129,7 @@ def _check_family(name: str, gated: bool) -> None:
     torch.manual_seed(0)
     family = import_module(f".{name}", __package__)
     samples = family.samples()  # none, where a family has nothing to do on this processor
-    references = [(results(*sample, torch.float64), results(*sample)) for sample in samples]
+    references = [(results(function, xs, torch.float64), results(function, xs)) for function, xs in samples]
     family.install()
     for index, (sample, (exact, torchs)) in enumerate(zip(samples, references)):
         before = operators.ran[name]
