@@ -4,7 +4,7 @@
     python scripts/suites.py [--quick] [SUITE ...]
 
 Use the Python that has torch and cpulaunch. Debian keeps CPython's tests in libpython3.X-testsuite.
-The status is 1 if a case ends differently, other than the one that docs/launch.md explains.
+The status is 1 if a case ends differently, other than those in EXPLAINED.
 """
 
 import argparse
