@@ -30,6 +30,7 @@ INLINE Block block_at(const Blocks *blocks, i64 index) {
 /* Where a vector of points reads channel 0 with no shift. */
 typedef struct {
     ints offsets;
+    i64 low, high; /* bound what its loads touch */
     int step;   /* 1 or 2 if that is the distance between all offsets, else 0 */
     int masked; /* whether some tap of some lane is outside the image */
 } Source;
@@ -82,7 +83,10 @@ static void start_reading(const Pass *p, i64 phase, Block block, Reader *r) {
         }
         const ints apart = offsets - offsets[0];
         const int step = all_of((apart == (ints)LANES) | ~used) ? 1 : all_of((apart == 2 * (ints)LANES) | ~used) ? 2 : 0;
-        r->sources[v] = (Source){offsets, step, !all_of(whole)};
+        offsets = (apart & used) + offsets[0];
+        i64 low = offsets[0], high = low + (step ? step * WIDTH : 4);
+        for (int lane = 1; lane < WIDTH && !step; lane++) low = MIN(low, offsets[lane]), high = MAX(high, offsets[lane] + 4);
+        r->sources[v] = (Source){offsets, low, high, step, !all_of(whole)};
         for (i64 t = 0; t < r->tap_count && r->sources[v].masked; t++) {
             const int32_t *shift = r->taps[t].shift;
             r->masks[v * r->tap_count + t] =
@@ -96,6 +100,19 @@ INLINE floats load_every(int step, const float *from) {
     return __builtin_shuffle(load(from), load(from + WIDTH - 1), 2 * (ints)LANES - ((ints)LANES >= WIDTH / 2));
 }
 
+/* Up to four rows whose taps are neighbours. A quad for each lane costs less than a gather for each row. */
+INLINE void read_neighbours(const Source *source, const float *from, i64 count, const ints *masks, float *to, i64 pitch) {
+    floats four[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        quad quads[WIDTH / 4];
+        UNROLLED for (int q = 0; q < WIDTH / 4; q++) quads[q] = *(const quad *)(from + ((const int32_t *)&source->offsets)[4 * q + i]);
+        four[i] = joined(quads);
+    }
+    transpose_quads(four);
+    UNROLLED for (int i = 0; i < 4; i++)
+        if (i < count) store(to + i * pitch, source->masked ? (floats)((ints)four[i] & masks[i]) : four[i]);
+}
+
 /* Copies `rows` rows of the matrix, from row `first` of the group that starts at `channel`. Pixel j of row i goes to
    to[j / PANEL * panel + i * pitch + j % PANEL]. */
 static void read_rows(const Pass *p, i64 images, const Reader *r, i64 channel, i64 first, i64 rows, float *to, i64 pitch,
@@ -107,27 +124,30 @@ static void read_rows(const Pass *p, i64 images, const Reader *r, i64 channel, i
     channel += first / tap_count;
     for (i64 row = 0; row < rows; row += together) {
         const i64 count = MIN(together, rows - row);
-        i64 offsets[32], taps[32], low = INT64_MAX, high = INT64_MIN;
+        i64 offsets[32], taps[32], runs[32], low = INT64_MAX, high = INT64_MIN;
         for (i64 i = 0; i < count; i++) {
             const int32_t *shift = r->taps[taps[i] = tap].shift;
             offsets[i] = ((channel * size[0] + shift[0]) * size[1] + shift[1]) * size[2] + shift[2];
             low = MIN(low, offsets[i]), high = MAX(high, offsets[i]);
             if (++tap == tap_count) tap = 0, channel++;
         }
+        for (i64 i = count - 1; i >= 0; i--)
+            runs[i] = i + 1 < count && taps[i + 1] && offsets[i + 1] == offsets[i] + 1 ? MIN(runs[i + 1] + 1, 4) : 1;
         for (i64 v = 0; v < r->vectors; v++) {
-            const Source source = r->sources[v];
+            const Source *source = r->sources + v;
             const ints *masks = r->masks + v * tap_count;
-            const i64 start = source.offsets[0];
-            /* A whole vector is loaded and then masked, so it has to lie within the tensor. */
-            const int step = start + low >= 0 && start + high + source.step * WIDTH <= end ? source.step : 0;
+            /* Lanes are loaded and then masked, so all have to lie within the tensor. */
+            const int safe = source->low + low >= 0 && source->high + high <= end, step = safe ? source->step : 0;
             float *at = to + v / TILE_VECTORS * panel + v % TILE_VECTORS * WIDTH + row * pitch;
-            const float *from = data + start;
+            const float *from = data + source->low;
 #define COPY(value) for (i64 i = 0; i < count; i++, at += pitch) store(at, (floats)(value))
-            if (step == 1 && !source.masked) COPY(load(from + offsets[i]));
+            if (step == 1 && !source->masked) COPY(load(from + offsets[i]));
             else if (step == 1) COPY((ints)load(from + offsets[i]) & masks[taps[i]]);
-            else if (step == 2 && !source.masked) COPY(load_every(2, from + offsets[i]));
+            else if (step == 2 && !source->masked) COPY(load_every(2, from + offsets[i]));
             else if (step == 2) COPY((ints)load_every(2, from + offsets[i]) & masks[taps[i]]);
-            else COPY(gather(data + offsets[i], source.offsets, source.masked ? masks[taps[i]] : ~(ints){0}));
+            else if (safe && tap_count > 1)
+                for (i64 i = 0; i < count; i += runs[i]) read_neighbours(source, data + offsets[i], runs[i], masks + taps[i], at + i * pitch, pitch);
+            else COPY(gather(data + offsets[i], source->offsets, source->masked ? masks[taps[i]] : ~(ints){0}));
         }
     }
 }
@@ -246,6 +266,7 @@ Status convolve_direct(const Convolution *s, i64 transposed, const float *from, 
             const i64 turns = ceil_div(kinds * tried.count * ceil_div(outputs, height), threads);
             const i64 cost = turns * (tried.size * (height + COPY_COST) + height * FETCH_COST);
             if (cost < least) least = cost, blocks = tried, rows = MIN(height, outputs);
+            if (turns > 4 || height == TILE_ROWS) break;
         }
     }
 
@@ -347,6 +368,7 @@ Status weight_gradient_direct(const Convolution *s, const float *x, const float 
             const i64 work = ceil_div(blocks.count, tried) * blocks.size * (height + COPY_COST) * (width + COPY_COST);
             const i64 cost = ceil_div(rectangles * tried, threads) * (work + (tried > 1) * 2 * FETCH_COST * height * width);
             if (cost < least) least = cost, parts = tried, rows = MIN(height, outputs), columns = width;
+            if (rectangles >= threads || width == DOT_COLUMNS) break;
         }
 
     const i64 pitch = blocks.size + LINE, depth = round_up(even_piece(columns, BLOCK_FLOATS / blocks.size), DOT_COLUMNS);

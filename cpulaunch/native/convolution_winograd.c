@@ -1,7 +1,8 @@
 /* The products of Winograd's method, and their division among threads. Channels lie along the vectors. */
 #include "winograd.h"
 
-#define CHUNK 64 /* channels in one product */
+#define CHUNK 64  /* channels in one product */
+#define SCAN 1024 /* pixels that one task searches for zeros */
 
 typedef struct {
     i64 size[4], counts[4];
@@ -19,6 +20,18 @@ static Blocks blocks_of(const Scheme *w, i64 most) {
     for (int d = 0; d < 4; d++) b.count *= b.counts[d] = ceil_div(w->all[d], b.size[d]);
     b.read = b.tiles / b.size[0] * (b.size[0] + w->planes - 1), b.array = w->box_pixels(w, b.size) * LINE;
     return b;
+}
+
+/* Small enough to stay in a core's cache, and so many that no thread waits long for the last. */
+static Blocks blocks_in_cache(const Scheme *w, i64 channels, i64 threads) {
+    const i64 usual = w->points < 36 ? 96 : w->planes > 1 ? 72 : channels > 32 ? 24 : 48;
+    Blocks best = blocks_of(w, MAX(TILE_ROWS, MIN(usual, MOST_SHARED / 8 / (w->points * channels))));
+#define COST(b) (ceil_div(b.count, threads) * (b.tiles + b.read + 8))
+    for (i64 most = best.tiles * 3 / 4; most >= TILE_ROWS && best.count < 8 * threads; most = most * 3 / 4) {
+        const Blocks tried = blocks_of(w, most);
+        if (COST(tried) < COST(best)) best = tried;
+    }
+    return best;
 }
 
 static Block block_at(const Scheme *w, const Blocks *b, i64 index) {
@@ -78,23 +91,23 @@ static void restore_zeros(const Convolution *s, const Pass *p, const float *bias
     const i64 *in = p->from.size, *out = p->to.size, pixels = p->from.pixels, outputs = p->to.channels;
 #pragma omp for collapse(2)
     for (i64 image = 0; image < s->images; image++)
-        for (i64 first = 0; first < pixels; first += 1024)
-            if (find_blanks(&p->from, image, first, MIN(pixels, first + 1024), blank + image * pixels))
+        for (i64 first = 0; first < pixels; first += SCAN)
+            if (find_blanks(&p->from, image, first, MIN(pixels, first + SCAN), blank + image * pixels))
                 __atomic_store_n(any, 1, __ATOMIC_RELAXED);
     if (!*any) return;
 #pragma omp for collapse(3) nowait
     for (i64 image = 0; image < s->images; image++)
-        for (i64 z = 0; z < out[0]; z++)
-            for (i64 y = 0; y < out[1]; y++)
-                for (i64 x = 0, start = 0; x <= out[2]; x++) {
-                    int exact = x < out[2];
+        for (i64 line = 0; line < out[0] * out[1]; line++)
+            for (i64 first = 0; first < out[2]; first += SCAN)
+                for (i64 z = line / out[1], y = line % out[1], x = first, start = x; x <= MIN(out[2], first + SCAN); x++) {
+                    int exact = x < MIN(out[2], first + SCAN);
                     for (const Tap *tap = p->taps; exact && tap < p->taps + p->first[1]; tap++) {
                         const i64 plane = z + tap->shift[0], row = y + tap->shift[1], column = x + tap->shift[2];
                         if (within(plane, in[0]) && within(row, in[1]) && within(column, in[2]))
                             exact = blank[image * pixels + (plane * in[1] + row) * in[2] + column];
                     }
                     if (exact) continue;
-                    const i64 pixel = (z * out[1] + y) * out[2], last = s->channels_last;
+                    const i64 pixel = line * out[2], last = s->channels_last;
                     float *to = p->to.data + image * outputs * p->to.pixels;
                     for (i64 o = 0; o < outputs && start < x; o++)
                         for (i64 i = pixel + start; i < pixel + x; i++) to[last ? i * outputs + o : o * p->to.pixels + i] = bias ? bias[o] : 0;
@@ -109,9 +122,8 @@ Status convolve_winograd(const Convolution *s, i64 transposed, const float *from
     const Scheme w = scheme_for(s, &p);
     const i64 threads = threads_for(s), channels = p.from.channels, outputs = p.to.channels, planes = w.planes;
     const i64 chunk = round_up(even_piece(channels, CHUNK), channels > WIDTH ? LINE : WIDTH), chunks = ceil_div(channels, chunk);
-    const i64 tiles = blocks_of(&w, 1).count, usual = w.points < 36 ? 96 : planes > 1 ? 72 : channels > 32 ? 24 : 48;
-    const int share_filters = tiles > outputs && w.points * planes * channels * outputs <= MOST_SHARED / 2;
-    const Blocks blocks = blocks_of(&w, share_filters ? MIN(usual, MAX(6, tiles / threads)) : w.points < 36 ? 288 : 72);
+    const int share_filters = blocks_of(&w, 1).count > outputs && w.points * planes * channels * outputs <= MOST_SHARED / 2;
+    const Blocks blocks = share_filters ? blocks_in_cache(&w, channels, threads) : blocks_of(&w, w.points < 36 ? 288 : 72);
     const i64 inputs_matrix = blocks.read * chunk + LINE, inputs_size = chunks * w.points * inputs_matrix;
     const i64 round = share_filters ? blocks.count : even_piece(blocks.count, MIN(threads, MOST_SHARED / inputs_size));
     const i64 panel = MIN(PANEL, round_up(share_filters ? outputs : MIN(outputs, ceil_div(outputs * round, threads)), WIDTH));
@@ -214,7 +226,8 @@ Status weight_gradient_winograd(const Convolution *s, const float *x, const floa
         const i64 height = round_up(even_piece(s->channels, MIN(tallest, most / width)), WIDTH);
         const i64 rectangles = ceil_div(s->channels, height) * ceil_div(s->outputs, width);
         if (planes * w.points * height * width > 3 * 36 * CHUNK * CHUNK) continue;
-        for (i64 tried = 1; tried <= MAX(1, MIN(MIN(threads, blocks.count), MOST_SHARED / size)); tried++) {
+        for (i64 turns = 1; turns <= 3; turns++) {
+            const i64 tried = MAX(1, MIN(MIN(turns * threads / rectangles, blocks.count), MOST_SHARED / size));
             /* In products of a tile: a channel's transform costs about 8, and a filter's 8 tiles. */
             const i64 work = ceil_div(blocks.count, tried) * blocks.tiles * (planes * height * width + 8 * (height + width));
             const i64 cost = ceil_div(rectangles * tried, threads) * (work + (tried > 1 ? 16 : 8) * planes * height * width);

@@ -58,21 +58,26 @@ typedef union {
     quad quads[WIDTH / 4];
 } Quads;
 
-/* Quad q is at `pitch` * q. It is touched if 4 q < count, and is else read as 0. */
-INLINE floats load_quads(const float *from, i64 pitch, i64 count) {
+INLINE floats joined(const quad *quads) {
     Quads x;
-#define QUAD(q) (4 * q < count ? *(const quad *)(from + q * pitch) : (quad){0})
 #if defined(__AVX2__) && WIDTH == 8
-    x.whole = __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(QUAD(0)), QUAD(1), 1);
+    x.whole = __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(quads[0]), quads[1], 1);
 #elif defined(__AVX512F__)
-    x.whole = __builtin_ia32_ps512_ps(QUAD(0));
-    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, QUAD(1), 1, x.whole, -1);
-    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, QUAD(2), 2, x.whole, -1);
-    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, QUAD(3), 3, x.whole, -1);
+    x.whole = __builtin_ia32_ps512_ps(quads[0]);
+    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, quads[1], 1, x.whole, -1);
+    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, quads[2], 2, x.whole, -1);
+    x.whole = __builtin_ia32_insertf32x4_mask(x.whole, quads[3], 3, x.whole, -1);
 #else
-    UNROLLED for (int q = 0; q < WIDTH / 4; q++) x.quads[q] = QUAD(q);
+    UNROLLED for (int q = 0; q < WIDTH / 4; q++) x.quads[q] = quads[q];
 #endif
     return x.whole;
+}
+
+/* Quad q is at `pitch` * q. It is touched if 4 q < count, and is else read as 0. */
+INLINE floats load_quads(const float *from, i64 pitch, i64 count) {
+    quad quads[WIDTH / 4];
+    UNROLLED for (int q = 0; q < WIDTH / 4; q++) quads[q] = 4 * q < count ? *(const quad *)(from + q * pitch) : (quad){0};
+    return joined(quads);
 }
 
 INLINE void store_quads(float *to, i64 pitch, i64 count, floats x) {

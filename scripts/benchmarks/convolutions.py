@@ -2,7 +2,7 @@
 
     cpulaunch --fast scripts/benchmarks/convolutions.py [WORD ...]
 
-Only the layers that hold one of the words are run. The last column has the methods that the timing chose.
+Only the layers that hold one of the words are run. The last column has the C functions that the timing chose.
 """
 
 import statistics
@@ -104,7 +104,7 @@ def race(run):
 @torch.no_grad()
 def main(words):
     print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}\n")
-    print("| layer | torch, ms | ours, ms | speed-up | methods |\n|---|---|---|---|---|")
+    print("| layer | torch, ms | ours, ms | speed-up | C |\n|---|---|---|---|---|")
     for name, layer in LAYERS.items():
         if not words or any(word in name for word in words):
             theirs, ours, used = race(passes(*layer))

@@ -263,6 +263,30 @@ def test_whatever_the_timing_prefers_is_right(method, layout, place):
         assert_like_torch("convolution", function, layout(x), *rest, second=False)
 
 
+@pytest.mark.parametrize("kernel", [(1, 1), (2, 2), (3, 1), (6, 8)])
+def test_channels_last_patches_as_matrix_products(kernel):
+    function, x, weight, bias = layer((3, 5, 6, 8), 7, kernel, stride=kernel)
+    with mock.patch.object(
+        timing, "choose", lambda family, key, candidates: ({"patches"} & set(candidates()) or {"torch"}).pop()
+    ):
+        for inputs in (last(x), weight, bias), (last(x), last(weight)):
+            with mock.patch.object(convolution.patches, "gradients", wraps=convolution.patches.gradients) as gradients:
+                assert_like_torch("convolution", function, *inputs, ours=None)
+            assert gradients.called
+
+
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+def test_matrix_products_of_less_precision_are_not_used(precision):
+    function, x, weight, _ = layer((3, 5, 6, 8), 7, 1)
+    with (
+        mock.patch.object(torch, "get_float32_matmul_precision", lambda: precision),
+        mock.patch.object(timing, "choose", return_value="torch") as choose,
+        installed("convolution"),
+    ):
+        function(last(x), weight)
+    assert ("patches" in choose.call_args.args[2]()) == (precision == "highest")
+
+
 @pytest.mark.filterwarnings("ignore:TF32")
 def test_a_script_that_turns_onednn_off_gets_torchs_own():
     with torch.backends.mkldnn.flags(enabled=False):

@@ -13,6 +13,7 @@ from torch.nn import functional
 from ...core import torch_internals as internals
 from .. import native, timing
 from ..operators import replace_kernel, torchs_own
+from . import patches
 from .layers import Layer, known, layer_of
 
 TOLERANCE = 2e-6  # Winograd's transforms round too
@@ -53,6 +54,8 @@ def _forward(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     def run(method: str) -> Any:
         if method == "torch":
             return torchs_own(_FORWARD)(x, weight, bias, *options)
+        if method == "patches":
+            return patches.convolve(x, weight, bias, layer.out_shape)
         return _convolve(layer, method, layer.transposed, x, weight, bias, layer.out_shape)
 
     return _fastest(run, "forward", layer, layer.methods if winograd else layer.exact_methods)
@@ -71,6 +74,8 @@ def _backward(dout: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> An
     def run(method: str) -> Any:
         if method == "torch":
             return torchs_own(_BACKWARD)(dout, x, weight, bias_sizes, *rest)
+        if method == "patches":
+            return patches.gradients(dout, x, weight, wanted)
         if method == _MIXED:
             dx = torchs_own(_BACKWARD)(dout, x, weight, bias_sizes, *options, (True, False, False))[0]
             return dx, *_gradients(layer, "direct", dout, x, weight, (False, *wanted[1:]))[1:]
@@ -80,6 +85,8 @@ def _backward(dout: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> An
 
 
 def _fastest(run: Callable[[str], Any], step: object, layer: Layer, methods: tuple[str, ...]) -> Any:
+    if "patches" in methods and not patches.are_precise():
+        methods = tuple(each for each in methods if each != "patches")
     method = timing.choose("convolution", (step, methods, layer.key), lambda: {m: partial(run, m) for m in methods})
     return NotImplemented if method == "torch" else run(method)
 

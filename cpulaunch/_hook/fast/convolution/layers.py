@@ -15,6 +15,7 @@ from ..operators import flags
 _MOST_TAPS = 4096  # their tables are on the stack
 _MOST_ELEMENTS = 1 << 30  # offsets have 32 bits
 _MOST_LAYERS = 4096
+_FLAGS = {"winograd": "fast_winograd", "depthwise": "fast_depthwise"}
 
 known: dict[tuple[Any, ...], Layer | None] = {}
 
@@ -91,8 +92,12 @@ class Layer:
         ):
             if depthwise:
                 methods = ["depthwise"] if prod(spans) <= _MOST_TAPS and prod(stride) <= 16 else []
+            elif last:
+                tiled = all(a.taps == a.stride and a.inputs == a.taps * a.outputs and not a.padding for a in axes)
+                plain = dims == 2 and groups == 1 and not self.transposed and spans == [*kernel]
+                methods = ["torch", *["patches"] * (tiled and plain), "direct"]
             else:
-                methods = ["torch", "direct"] if last else ["direct"]
+                methods = ["direct"]
             tiles, tile = _winograd_tiles(axes)
             if tiles and groups == 1 and min(channels, outputs) >= 8:
                 pays = len(x) * tiles >= 8 and 2 * prod(narrow) >= tiles * tile and min(channels, outputs) >= 16
@@ -105,7 +110,7 @@ class Layer:
 
 
 def _is_on(method: str) -> bool:
-    return method == "torch" or ("channels_last" if method == "direct" else f"fast_{method}") in flags
+    return method == "torch" or _FLAGS.get(method, "channels_last") in flags
 
 
 def layer_of(x: Any, weight: Any, options: Sequence[Any]) -> Layer | None:
