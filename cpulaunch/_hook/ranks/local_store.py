@@ -25,7 +25,8 @@ def _listening_on_loopback(inner: Any) -> Any:
         is_here = named.get("host_name") in (os.environ.get("MASTER_ADDR"), _LOOPBACK, "localhost")
         is_the_jobs = str(named.get("world_size")) == os.environ.get("LOCAL_WORLD_SIZE") and named.get("port")
         if not (is_here and is_the_jobs) or "master_listen_fd" in named:
-            return inner(store, *args, **kwargs)  # type: ignore[no-any-return]
+            inner(store, *args, **kwargs)
+            return
         args, kwargs = ((_LOOPBACK, *args[1:]), kwargs) if args else (args, {**kwargs, "host_name": _LOOPBACK})
         if named.get("is_master") and "master_listen_fd" not in inner.__doc__:
             notices.tell("this torch's store listens on every interface; upgrade torch to keep it on loopback")
@@ -36,8 +37,10 @@ def _listening_on_loopback(inner: Any) -> Any:
                 # torch then shares the server that this process has there, or raises its own error.
                 if error.errno != errno.EADDRINUSE:
                     raise
-        inner(store, *args, **kwargs)
-        return None
+        try:
+            inner(store, *args, **kwargs)
+        except NotImplementedError:  # at first only the older of torch's two servers took a socket
+            inner(store, *args, **{**kwargs, "use_libuv": False})
 
     return __init__
 
