@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 
 from ..core.notices import notices
 from ..core.patching import patch
@@ -37,10 +38,9 @@ def _listening_on_loopback(inner: Any) -> Any:
                 # torch then shares the server that this process has there, or raises its own error.
                 if error.errno != errno.EADDRINUSE:
                     raise
-        try:
-            inner(store, *args, **kwargs)
-        except NotImplementedError:  # at first only the older of torch's two servers took a socket
-            inner(store, *args, **{**kwargs, "use_libuv": False})
+            if "use_libuv" in inner.__doc__ and sys.modules["torch"].__version__ < "2.8":  # it compares by parts
+                kwargs["use_libuv"] = False  # there only the older of torch's two servers takes a socket
+        inner(store, *args, **kwargs)
 
     return __init__
 
