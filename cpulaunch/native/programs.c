@@ -10,7 +10,7 @@
 #define BLOCK 96          /* rows that one thread takes through the program at a time */
 #define SHARED_BLOCK 384  /* and a crew */
 #define THREADS_WORK (1 << 19) /* multiplications that pay for one more thread */
-#define TEAMS_PRODUCT (1 << 20) /* torch's BLAS starts a team for so large a product too, so a later fork fares alike */
+#define TEAMS_PRODUCT (1 << 20) /* MKL starts a team for one so large too, unless it is of a vector: a later fork fares alike */
 
 /* Where a slot's elements are. One that is `direct` is computed in its tensor, and others in a crew's scratch. */
 struct place {
@@ -296,16 +296,20 @@ static void work(const Program *program, const struct place *places, float *scra
 }
 
 static int compute(const Program *program, struct place *places, i64 rows) {
-    i64 weights = 0, largest = 0;
+    i64 weights = 0, largest = 0, products = 0;
     for (const Instruction *in = program->instructions; in < program->instructions + program->instruction_count; in++)
         if (in->operation <= OUTER) {
             const i64 size = program->slots[in->a].width * program->slots[in->out].width;
-            weights += size, largest = size > largest ? size : largest;
+            products++, weights += size;
+            if (MIN(program->slots[in->a].width, program->slots[in->out].width) >= 4 && size > largest) largest = size;
         }
     const i64 paid = rows * weights / THREADS_WORK, most = omp_get_max_threads();
-    const int team = most > 1 && rows > 1 && rows * largest >= TEAMS_PRODUCT && paid >= 4 + most / 8;
+    const int has_few_rows = rows < MIN(paid, most) * (largest <= 1 << 14 ? 12 : 96);
+    /* All threads wake, and in one crew meet twice for each product. With 32 of them, each time costs a thread's work. */
+    const i64 meetings = 4 + (has_few_rows ? 2 * products : 0);
+    const int team = most > 1 && rows > 1 && rows * largest >= TEAMS_PRODUCT && paid >= 4 + meetings * most / 32;
     const i64 workers = team ? MIN(paid, most) : 1;
-    const int shared = team && rows < workers * (largest <= 1 << 14 ? 12 : 96);
+    const int shared = team && has_few_rows;
     const i64 block = MIN(rows, shared ? SHARED_BLOCK : BLOCK), crew_floats = lay_out(program, places, block, shared || !team);
     float *scratch = scratch_floats((shared ? 1 : workers) * crew_floats);
     if (!scratch) return 0;

@@ -143,7 +143,9 @@ def _any_backward(context: Any, saved: tuple[Any, ...], gradients: tuple[Any, ..
     skips_weights = not internals.runs_any(node for node, _ in compress(context.next_functions, variant.are_weights))
     program, sources, places = variant[(given,) if skips_weights else given]
     inputs = list(map((saved + gradients).__getitem__, sources))
-    results = run(program, batch, *inputs) if handles.unobserved() else None
+    results = None
+    if handles.unobserved():
+        results = run(program, batch, *inputs) or run(program, batch, *(x.contiguous() for x in inputs))
     if results is None:
         results = program.in_torch(inputs, memoryview(batch).cast("q").tolist()[1:])
     return tuple(map([*results, None].__getitem__, places))

@@ -58,6 +58,7 @@ _ACTIVATIONS: dict[Any, tuple[Any, str, tuple[str, ...], Callable[..., bool], Ca
     ),
     nn.Mish: (functional, "mish", (), lambda: True, lambda e, x: e.mul(x, e.add("tanh", e.add("softplus", x)))),
 }
+_KEEPING = {nn.Tanh, nn.Sigmoid, nn.ReLU, nn.LeakyReLU, nn.ELU}  # their derivative is a function of their result
 _MOST_PROGRAMS = 1024  # a script may change an activation's slope at every step
 _run: Any = None
 
@@ -80,15 +81,20 @@ def _guards(kind: Any, owner: Any, name: str) -> tuple[Any, ...]:
 
 
 def _in_runs(self: Any, input: Any) -> Any:
-    modules = list(iter(self))
+    modules = list(every := tuple(iter(self)))
     if type(input) is not torch.Tensor or nn.Linear not in map(type, modules):
         return NotImplemented
     while modules:
+        left = len(modules)
         if (result := _run(modules, input)) is None:
             input = modules.pop(0)(input)
-        else:
-            input = result
-            ran["sequential"] += 1
+            continue
+        # A second derivative may pass through the node but not through its result, whose hooks would then get None.
+        is_passed_by = (
+            input.requires_grad and left - len(modules) > 1 and type(every[-1 - len(modules)]) not in _KEEPING
+        )
+        input = result.clone() if is_passed_by else result
+        ran["sequential"] += 1
     return input
 
 

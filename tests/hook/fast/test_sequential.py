@@ -118,6 +118,20 @@ def test_higher_derivatives_and_which_gradients_exist(use, activation):
     assert operators.ran["sequential"] > before
 
 
+@pytest.mark.parametrize("ending", [[], [nn.Tanh()], [nn.SiLU()]])
+def test_a_hook_on_the_output_is_called_as_often_and_with_the_same(ending):
+    def seen():
+        found, y = [], model(x)
+        y.register_hook(found.append)
+        torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+        return found
+
+    model, x = network(2, 8, 1).extend(ending), torch.randn(3, 2, requires_grad=True)
+    expected = seen()
+    with installed("sequential"):
+        torch.testing.assert_close(seen(), expected)
+
+
 def test_frozen_shared_and_unknown_layers():
     def gradients():
         torch.manual_seed(0)
