@@ -45,6 +45,8 @@ static int add_module(PyObject *self, PyObject *module, PyObject *kind, struct l
 
 PyObject *sequential_run(PyObject *self, PyObject *const *arguments, i64 count) {
     PyObject *const modules = arguments[0];
+    struct tensor x;
+    if (!read_tensor(arguments[1], &x) || x.item_size != 4) return new_reference(Py_None);
     struct layers layers;
     layers.inputs[0] = arguments[1], layers.input_count = 1, layers.key_size = 0;
     i64 taken = 0;

@@ -406,6 +406,13 @@ def is_profiling() -> bool:
     return bool(autograd.profiler._is_profiler_enabled or autograd._profiler_enabled())
 
 
+def create_state(optimizer: Any, group: Any) -> None:
+    """As a step begins by doing. The other arguments are lists that it fills."""
+    from inspect import signature
+
+    optimizer._init_group(group, *([] for _ in range(len(signature(optimizer._init_group).parameters) - 1)))
+
+
 def has_torchs_step_parts(optimizer: Any, kind: Any) -> bool:
     """Whether what the step of the class `kind` calls is still torch's. By module, since torch.compile wraps one."""
     update = getattr(sys.modules[kind.__module__], kind.__name__.lower())

@@ -29,7 +29,7 @@ def install() -> None:
 
 def _step(self: Any, input: Any, hx: Any = None) -> Any:
     kind: Any = type(self)
-    if kind not in _GATES or type(input) is not torch.Tensor or not 0 < input.dim() < 3:
+    if kind not in _GATES or type(input) is not torch.Tensor or input.dtype is not torch.float32 or input.dim() > 2:
         return NotImplemented
     try:
         weights = _weights_of(internals.parameters_of(self))

@@ -46,13 +46,10 @@ def install() -> None:
     _all_within = handles.builtin("all_within", handles.constant("dtype_int64"))
     shortcut("torch.distributions.distribution:Distribution.__init__", _init)
     shortcut(internals.VALIDATE_SAMPLE, _validate_sample)
-    for name, attempt in {
-        "__init__": _categorical,
-        "entropy": _entropy,
-        "log_prob": _log_mass,
-        "sample": _draw,
-    }.items():
-        shortcut(f"torch.distributions.categorical:Categorical.{name}", attempt)
+    shortcut("torch.distributions.categorical:Categorical.__init__", _categorical)
+    shortcut("torch.distributions.categorical:Categorical.entropy", _entropy)
+    shortcut("torch.distributions.categorical:Categorical.log_prob", _log_mass)
+    shortcut("torch.distributions.categorical:Categorical.sample", _draw)
     shortcut("torch.distributions.normal:Normal.log_prob", _log_density)
 
 

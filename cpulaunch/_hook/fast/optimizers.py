@@ -1,7 +1,7 @@
 """The step of Adam, AdamW, SGD, RMSprop and Adagrad, as one native call for each parameter group.
 
-Nothing is kept between steps: options, gradients and state are read from the optimizer each time. torch's own step
-creates the state, and takes each parameter that C declines. Hooks and schedulers wrap our step as they would torch's.
+Nothing is kept between steps: options, gradients and state are read from the optimizer each time. torch creates
+the state, and its own step takes each parameter that C declines. Hooks and schedulers wrap ours as they would it.
 """
 
 from __future__ import annotations
@@ -110,6 +110,8 @@ class _Updater:
                 return self._leave_to_torch(optimizer, group)
         run = partial(_run, options, lr, keys, optimizer.state)
         if not run(group["params"]):
+            if keys and not all(optimizer.state.get(each) for each in group["params"] if each.grad is not None):
+                internals.create_state(optimizer, group)
             taken: dict[bool, list[Any]] = {False: [], True: []}
             for parameter in group["params"]:
                 taken[run([parameter], dry_run=True)].append(parameter)
@@ -142,7 +144,11 @@ def _run(options: Any, lr: float, keys: tuple[str, ...], states: Any, among: Any
             gradients.append(gradient)
             if keys:
                 state += map(states[parameter].get, keys)
-    if not native.optimizer_update(options, lr, parameters, gradients, state, dry_run):
+    arguments = options, lr, parameters, gradients, state
+    if parameters and not dry_run and internals.is_profiling() and native.optimizer_update(*arguments, True):
+        with torch.profiler.record_function("cpulaunch::fused_update"):
+            native.optimizer_update(*arguments, False)
+    elif not native.optimizer_update(*arguments, dry_run):
         return False
     if parameters and not dry_run:
         internals.mark_written(parameters + state)  # autograd's check of saved tensors relies on it, as do caches

@@ -81,8 +81,10 @@ def _guards(kind: Any, owner: Any, name: str) -> tuple[Any, ...]:
 
 
 def _in_runs(self: Any, input: Any) -> Any:
+    if type(input) is not torch.Tensor or input.dtype is not torch.float32:
+        return NotImplemented
     modules = list(every := tuple(iter(self)))
-    if type(input) is not torch.Tensor or nn.Linear not in map(type, modules):
+    if nn.Linear not in map(type, modules):
         return NotImplemented
     while modules:
         left = len(modules)
@@ -99,10 +101,15 @@ def _in_runs(self: Any, input: Any) -> Any:
 
 
 def _alone(self: Any, input: Any) -> Any:
-    if (result := _run([self], input)) is None:
+    if type(self) is not nn.Linear:
         return NotImplemented
-    ran["sequential"] += 1
-    return result
+    if (result := _run([self], input)) is not None:
+        ran["sequential"] += 1
+        return result
+    state, own = vars(self), internals.parameters_of(self)
+    if "weight" in state or "bias" in state or "weight" not in own or "bias" not in own:
+        return NotImplemented
+    return functional.linear(input, own["weight"], own["bias"])  # sparing Module.__getattr__ pays for having asked
 
 
 class _Programs(dict[tuple[Any, ...], Any]):

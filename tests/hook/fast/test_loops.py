@@ -14,14 +14,18 @@ def test_a_profiler_gets_its_ranges():
         optimizer.step()
 
     optimizer = torch.optim.SGD([torch.zeros(1)])
+    first = torch.optim.Adam([weight := torch.ones(2)])
+    weight.grad = torch.ones(2)
     with installed("loops", "optimizers"):
         before = operators.ran["loops"]
         step()
         assert operators.ran["loops"] == before + 2
         with torch.profiler.profile() as profile:
             step()
+            first.step()
     names = {event.name.partition("#")[0] for event in profile.events()}
-    assert names >= {"Optimizer.step", "Optimizer.zero_grad", "enumerate(DataLoader)"}
+    assert names >= {"Optimizer.step", "Optimizer.zero_grad", "enumerate(DataLoader)", "cpulaunch::fused_update"}
+    assert "aten::addcdiv_" not in names
 
 
 def ranged(x):

@@ -53,6 +53,7 @@ def test_random_shapes_strides_and_threads(seed):
     draw = random.Random(seed)
     leading, widest = draw.choice([((), 70), ((1,), 300), ((7,), 40), ((2, 3, 5), 40), ((45,), 300), ((1003,), 60)])
     widths = [draw.choice([1, 2, 16, draw.randint(1, widest), widest, widest]) for _ in range(draw.randint(2, 4))]
+    widths[-1] += 2 * (leading in ((), (1,)))  # of one number, torch's error says nothing
     x = torch.randn(*leading, widths[0] + 3)[..., 2:-1]
     with threads(draw.choice([1, 2, 3])):
         assert_like_torch(network(*widths, bias=seed % 3 > 0), x if seed % 2 else x.contiguous())
