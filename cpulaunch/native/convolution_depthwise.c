@@ -17,7 +17,8 @@ static Layout layout_of(const Pass *p, i64 vectors, i64 threads) {
     most = MIN(most, MAX(32, vectors * volume(p->grid) / (2 * threads)));
     /* A box is several margins deep, lest the margin be most of what is copied. */
     i64 least[3];
-    for (int d = 0; d < 3; d++) least[d] = even_piece(p->grid[d], MIN(4 * (p->high[d] - p->low[d]) / p->step[d], d ? 16 : 4));
+    for (int d = 0; d < 3; d++)
+        least[d] = even_piece(p->grid[d], MIN(4 * (p->high[d] - p->low[d]) / p->step[d], d ? 16 : 4));
     l.points[2] = even_piece(p->grid[2], MAX(most / (least[0] * least[1]), MAX(64, 2 * (p->high[2] - p->low[2]))));
     l.points[2] = round_up(l.points[2], PIECE);
     l.points[1] = even_piece(p->grid[1], MAX(most / (least[0] * l.points[2]), least[1]));
@@ -76,11 +77,13 @@ INLINE void work_on(int correlating, int run, i64 step, const Layout *l, const W
     const i64 first = w->first, end = w->end, apart = l->apart;
     floats *const taps = w->taps;
     for (i64 pair = 0; pair < l->pairs; pair++, sources += 2, targets += 2) {
-        UNROLLED for (int i = 0; i < 2; i++) prefetch_rows(w->later[i] + pair * w->lines[i] * LINE, 1, 0, w->lines[i] * LINE);
+        UNROLLED for (int i = 0; i < 2; i++) prefetch_rows(w->later[i] + pair * w->lines[i] * LINE, 1, 0,
+                                                           w->lines[i] * LINE);
         const float *at[2] = {w->from + sources[0], w->from + sources[1]};
         float *to[2] = {w->pixels + targets[0], w->pixels + targets[1]};
         floats values[2][PIECE], some[7];
-        UNROLLED for (int i = 0; i < 2 * PIECE; i++) values[i / PIECE][i % PIECE] = correlating ? load(to[i / PIECE] + i % PIECE * apart) : splat(0);
+        UNROLLED for (int i = 0; i < 2 * PIECE; i++) values[i / PIECE][i % PIECE] =
+            correlating ? load(to[i / PIECE] + i % PIECE * apart) : splat(0);
         for (i64 t = first; t < end; t += run) {
             UNROLLED for (int k = 0; k < run; k++) some[k] = correlating ? splat(0) : taps[t + k];
             if (correlating) {
@@ -91,7 +94,8 @@ INLINE void work_on(int correlating, int run, i64 step, const Layout *l, const W
             }
         }
         const floats bias = w->bias;
-        UNROLLED for (int i = 0; i < 2 * PIECE; i++) if (!correlating) store(to[i / PIECE] + i % PIECE * apart, values[i / PIECE][i % PIECE] + bias);
+        UNROLLED for (int i = 0; i < 2 * PIECE; i++) if (!correlating) store(to[i / PIECE] + i % PIECE * apart,
+                                                                             values[i / PIECE][i % PIECE] + bias);
     }
 }
 
@@ -115,7 +119,8 @@ INLINE i64 band(const Images *images, i64 rows) {
 
 /* Where this task's share of the next band of pixels begins. It is only prefetched, and may lie past the end. */
 INLINE const float *later(const Images *images, const Box *box, i64 band) {
-    const i64 pixel = box->image * images->pixels + (images->channels_last ? MAX(box->origin[1], 0) * images->size[2] : 0);
+    const i64 pixel =
+        box->image * images->pixels + (images->channels_last ? MAX(box->origin[1], 0) * images->size[2] : 0);
     return images->data + (pixel + band) * images->channels + box->channel * band;
 }
 
@@ -131,25 +136,30 @@ static void place_boxes(const Pass *p, const Layout *l, uint32_t rest, i64 vecto
 }
 
 /* Filters `from` into `to`, and correlates it with `other`, which is shaped as `to`, into `dweight`. Either may be NULL. */
-static Status run(const Convolution *s, int transposed, const float *from, const float *weight, const float *bias, float *to,
+static Status run(const Convolution *s, int transposed, const float *from, const float *weight, const float *bias,
+                  float *to,
                   const float *other, float *dweight) {
     PASS(p, s, transposed, from, to);
     const Images others = images_of(s, !transposed, other);
-    const i64 threads = threads_for(s), channels = s->channels, vectors = ceil_div(channels, WIDTH), taps = volume(s->kernel);
+    const i64 threads = threads_for(s), channels = s->channels, vectors = ceil_div(channels, WIDTH),
+        taps = volume(s->kernel);
     Layout l = layout_of(&p, s->images * vectors, threads);
     const i64 tasks = s->images * volume(l.counts) * vectors, filters_size = vectors * taps * WIDTH;
     /* A thread's tasks are neighbours in memory. In planar images it meets few channels, and keeps sums for those only. */
-    const uint32_t inner = s->channels_last ? vectors : 1, each = ceil_div(tasks, threads), period = tasks / vectors * inner;
+    const uint32_t inner = s->channels_last ? vectors : 1, each = ceil_div(tasks, threads),
+        period = tasks / vectors * inner;
     const i64 kept = s->channels_last ? vectors : MIN(vectors, each / period + 2);
     const i64 shared = round_up(filters_size + 4 * l.pairs + taps, LINE);
     const i64 own = round_up((volume(l.read) + 4 * volume(l.written) + (kept + 1) * taps) * WIDTH, LINE);
     /* The processor does not foresee small planar images, nor a vector out of each pixel. */
     const i64 fetching = s->channels_last ? l.counts[2] * p.grid[0] == 1 : volume(l.counts) == 1;
-    const i64 steps = l.pairs * volume(p.phases) * LINE, bands[2] = {band(&p.from, l.points[1] * p.step[1]), band(&p.to, l.written[1])};
+    const i64 steps = l.pairs * volume(p.phases) * LINE,
+        bands[2] = {band(&p.from, l.points[1] * p.step[1]), band(&p.to, l.written[1])};
     const i64 lines[2] = {fetching * ceil_div(WIDTH * bands[0], steps), fetching * ceil_div(WIDTH * bands[1], steps)};
     float *const scratch = scratch_floats(shared + threads * own);
     if (!scratch) return OUT_OF_MEMORY;
-    l.sources = (int32_t *)(scratch + filters_size), l.targets = l.sources + 2 * l.pairs, l.shifts = l.targets + 2 * l.pairs;
+    l.sources = (int32_t *)(scratch + filters_size), l.targets = l.sources + 2 * l.pairs,
+        l.shifts = l.targets + 2 * l.pairs;
     fill_tables(&p, &l, taps);
 #pragma omp parallel if (threads > 1)
     {
@@ -161,7 +171,8 @@ static Status run(const Convolution *s, int transposed, const float *from, const
 #pragma omp for
         for (i64 part = 0; part < threads; part++) {
             floats *const totals = (floats *)(scratch + shared + part * own), *const sums = totals + kept * taps;
-            floats *const read = sums + taps, *const written = read + volume(l.read), *const plain = written + 2 * volume(l.written);
+            floats *const read = sums + taps, *const written = read + volume(l.read),
+                *const plain = written + 2 * volume(l.written);
             const i64 first_vector = part * each / period;
             if (dweight) memset(totals, 0, (kept + 1) * taps * sizeof(floats));
             if (dweight) memset(plain + volume(l.written), 0, volume(l.written) * sizeof(floats));
@@ -177,7 +188,8 @@ static Status run(const Convolution *s, int transposed, const float *from, const
                     for (i64 y = 0; y < p.phases[1]; y++)
                         for (i64 x = 0; x < p.phases[2]; x++, phase++) {
                             w.first = p.first[phase], w.end = p.first[phase + 1];
-                            w.pixels = (float *)written + place(l.written, z, y, x), w.taps = (floats *)scratch + v * taps;
+                            w.pixels = (float *)written + place(l.written, z, y, x),
+                                w.taps = (floats *)scratch + v * taps;
                             w.later[1] = later(&p.to, boxes + 1, bands[1]) + phase * l.pairs * lines[1] * LINE;
                             if (to) work(0, p.step[2], &l, &w);
                             w.pixels = (float *)plain + place(l.written, z, y, x), w.taps = sums;
@@ -192,17 +204,20 @@ static Status run(const Convolution *s, int transposed, const float *from, const
         }
 #pragma omp for nowait
         for (i64 v = 0; v < (dweight ? vectors : 0); v++)
-            for (i64 t = 0, first = v / inner * period / each, last = ((v / inner + 1) * period - 1) / each; t < taps; t++) {
+            for (i64 t = 0, first = v / inner * period / each,
+                 last = ((v / inner + 1) * period - 1) / each; t < taps; t++) {
                 floats sum = splat(0);
                 for (i64 part = first; part <= last; part++)
                     sum += ((floats *)(scratch + shared + part * own))[(v - part * each / period) * taps + t];
-                for (i64 c = v * WIDTH; c < MIN(channels, (v + 1) * WIDTH); c++) dweight[c * taps + p.taps[t].index] = sum[c % WIDTH];
+                for (i64 c = v * WIDTH; c < MIN(channels, (v + 1) * WIDTH); c++)
+                    dweight[c * taps + p.taps[t].index] = sum[c % WIDTH];
             }
     }
     return DONE;
 }
 
-Status convolve_depthwise(const Convolution *s, i64 transposed, const float *from, const float *weight, const float *bias,
+Status convolve_depthwise(const Convolution *s, i64 transposed, const float *from, const float *weight,
+                          const float *bias,
                           float *to) {
     return run(s, transposed, from, weight, bias, to, NULL, NULL);
 }

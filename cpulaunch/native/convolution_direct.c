@@ -71,7 +71,8 @@ static void start_reading(const Pass *p, i64 phase, Block block, Reader *r) {
         for (int32_t lane = 0, run; lane < WIDTH; lane += run) { /* a row of the grid at a time */
             run = MIN(WIDTH - lane, grid[2] - point[2]);
             UNROLLED for (int d = 0; d < 4; d++)
-                at[d] = (ints)choose((ints)LANES < lane, (floats)at[d], (floats)(point[d] + (d == 2) * ((ints)LANES - lane)));
+                at[d] = (ints)choose((ints)LANES < lane, (floats)at[d],
+                                     (floats)(point[d] + (d == 2) * ((ints)LANES - lane)));
             if ((point[2] += run) == grid[2] && (point[2] = 0, ++point[1] == grid[1]))
                 if (point[1] = 0, ++point[0] == grid[0]) point[0] = 0, point[3]++;
         }
@@ -85,12 +86,14 @@ static void start_reading(const Pass *p, i64 phase, Block block, Reader *r) {
         const int step = all_of((apart == (ints)LANES) | ~used) ? 1 : all_of((apart == 2 * (ints)LANES) | ~used) ? 2 : 0;
         offsets = (apart & used) + offsets[0];
         i64 low = offsets[0], high = low + (step ? step * WIDTH : 4);
-        for (int lane = 1; lane < WIDTH && !step; lane++) low = MIN(low, offsets[lane]), high = MAX(high, offsets[lane] + 4);
+        for (int lane = 1; lane < WIDTH && !step; lane++)
+            low = MIN(low, offsets[lane]), high = MAX(high, offsets[lane] + 4);
         r->sources[v] = (Source){offsets, low, high, step, !all_of(whole)};
         for (i64 t = 0; t < r->tap_count && r->sources[v].masked; t++) {
             const int32_t *shift = r->taps[t].shift;
             r->masks[v * r->tap_count + t] =
-                used & inside(at[0], shift[0], size[0]) & inside(at[1], shift[1], size[1]) & inside(at[2], shift[2], size[2]);
+                used & inside(at[0], shift[0], size[0]) & inside(at[1], shift[1], size[1])
+                    & inside(at[2], shift[2], size[2]);
         }
     }
 }
@@ -101,11 +104,13 @@ INLINE floats load_every(int step, const float *from) {
 }
 
 /* Up to four rows whose taps are neighbours. A quad for each lane costs less than a gather for each row. */
-INLINE void read_neighbours(const Source *source, const float *from, i64 count, const ints *masks, float *to, i64 pitch) {
+INLINE void read_neighbours(const Source *source, const float *from, i64 count, const ints *masks, float *to,
+                            i64 pitch) {
     floats four[4];
     UNROLLED for (int i = 0; i < 4; i++) {
         quad quads[WIDTH / 4];
-        UNROLLED for (int q = 0; q < WIDTH / 4; q++) quads[q] = *(const quad *)(from + ((const int32_t *)&source->offsets)[4 * q + i]);
+        UNROLLED for (int q = 0; q < WIDTH / 4; q++) quads[q] =
+            *(const quad *)(from + ((const int32_t *)&source->offsets)[4 * q + i]);
         four[i] = joined(quads);
     }
     transpose_quads(four);
@@ -146,7 +151,8 @@ static void read_rows(const Pass *p, i64 images, const Reader *r, i64 channel, i
             else if (step == 2 && !source->masked) COPY(load_every(2, from + offsets[i]));
             else if (step == 2) COPY((ints)load_every(2, from + offsets[i]) & masks[taps[i]]);
             else if (safe && tap_count > 1)
-                for (i64 i = 0; i < count; i += runs[i]) read_neighbours(source, data + offsets[i], runs[i], masks + taps[i], at + i * pitch, pitch);
+                for (i64 i = 0; i < count; i += runs[i])
+                    read_neighbours(source, data + offsets[i], runs[i], masks + taps[i], at + i * pitch, pitch);
             else COPY(gather(data + offsets[i], source->offsets, source->masked ? masks[taps[i]] : ~(ints){0}));
         }
     }
@@ -188,7 +194,8 @@ static void write_phases(const Pass *p, i64 phase, i64 together, i64 channel, i6
         const uint32_t point = block.first + done, line = point / (uint32_t)grid[2], plane = line / (uint32_t)grid[1];
         const i64 x = point % (uint32_t)grid[2] * step + phase % step;
         const i64 y = line % (uint32_t)grid[1] * phases[1] + phase / step % phases[1];
-        const i64 z = plane % (uint32_t)grid[0] * phases[0] + phase / step / phases[1], image = plane / (uint32_t)grid[0];
+        const i64 z = plane % (uint32_t)grid[0] * phases[0] + phase / step / phases[1],
+            image = plane / (uint32_t)grid[0];
         run = MIN(block.count - done, grid[2] - point % (uint32_t)grid[2]);
         if (z >= size[0] || y >= size[1]) continue;
         const i64 length = MIN(run * step, size[2] - x);
@@ -207,7 +214,8 @@ static void write_phases(const Pass *p, i64 phase, i64 together, i64 channel, i6
 }
 
 /* c[m, vectors] = a[m, k] b[k, vectors], where b is in panels. Rows of c are written from end to end. */
-static __attribute__((noinline)) void multiply_panels(i64 m, i64 vectors, i64 k, const float *a, i64 a_row, const float *b,
+static __attribute__((noinline)) void multiply_panels(i64 m, i64 vectors, i64 k, const float *a, i64 a_row,
+                                                      const float *b,
                                                       i64 panel, float *c, i64 c_row, int add, const float *bias) {
     for (i64 i = 0, rows; i < m; i += rows) {
         rows = rows_of_tile(m - i);
@@ -250,7 +258,8 @@ Status convolve_direct(const Convolution *s, i64 transposed, const float *from, 
                        float *to) {
     PASS(p, s, transposed, from, to);
     const i64 threads = threads_for(s), phases = volume(p.phases), together = p.phases[2] == 2 ? 2 : 1;
-    const i64 channels = p.from.channels / s->groups, outputs = p.to.channels / s->groups, kinds = s->groups * phases / together;
+    const i64 channels = p.from.channels / s->groups, outputs = p.to.channels / s->groups,
+        kinds = s->groups * phases / together;
     i64 taps = 1;
     for (i64 phase = 0; phase < phases; phase++) taps = MAX(taps, p.first[phase + 1] - p.first[phase]);
     const i64 depth = even_piece(channels * taps, MOST_ROWS);
@@ -292,12 +301,15 @@ Status convolve_direct(const Convolution *s, i64 transposed, const float *from, 
                         for (i64 next = 0; next < together; next++) {
                             start_reading(&p, phase + next, block, &reader);
                             const i64 k = channels * reader.tap_count, c_row = direct ? p.to.pixels : pitch;
-                            const float *a = (transposed ? scratch : weight) + p.first[phase + next] * p.to.channels * channels;
+                            const float *a =
+                                (transposed ? scratch : weight) + p.first[phase + next] * p.to.channels * channels;
                             float *c = direct ? direct : sums + next * m * pitch;
                             for (i64 done = 0; done < MAX(k, 1); done += depth) { /* a phase with no taps gets the bias */
                                 const i64 count = MIN(depth, k - done);
-                                if (count) read_rows(&p, s->images, &reader, group * channels, done, count, matrix, PANEL, panel);
-                                multiply_panels(m, reader.vectors, count, a + output * k + done, k, matrix, panel, c, c_row,
+                                if (count) read_rows(&p, s->images, &reader, group * channels, done, count, matrix,
+                                                     PANEL, panel);
+                                multiply_panels(m, reader.vectors, count, a + output * k + done, k, matrix, panel, c,
+                                                c_row,
                                                 done > 0, bias ? bias + output : NULL);
                             }
                         }
@@ -366,18 +378,21 @@ Status weight_gradient_direct(const Convolution *s, const float *x, const float 
             const i64 rectangles = s->groups * ceil_div(outputs, height) * ceil_div(k, width);
             const i64 tried = MAX(MIN(MIN(threads / rectangles, blocks.count), MOST_SHARED / size), 1);
             const i64 work = ceil_div(blocks.count, tried) * blocks.size * (height + COPY_COST) * (width + COPY_COST);
-            const i64 cost = ceil_div(rectangles * tried, threads) * (work + (tried > 1) * 2 * FETCH_COST * height * width);
+            const i64 cost =
+                ceil_div(rectangles * tried, threads) * (work + (tried > 1) * 2 * FETCH_COST * height * width);
             if (cost < least) least = cost, parts = tried, rows = MIN(height, outputs), columns = width;
             if (rectangles >= threads || width == DOT_COLUMNS) break;
         }
 
     const i64 pitch = blocks.size + LINE, depth = round_up(even_piece(columns, BLOCK_FLOATS / blocks.size), DOT_COLUMNS);
-    const i64 own = round_up((depth + rows) * pitch + taps * blocks.size, LINE), part_size = parts > 1 ? round_up(size, LINE) : 0;
+    const i64 own = round_up((depth + rows) * pitch + taps * blocks.size, LINE),
+        part_size = parts > 1 ? round_up(size, LINE) : 0;
     float *const scratch = scratch_floats(parts * part_size + threads * own);
     if (!scratch) return OUT_OF_MEMORY;
 #pragma omp parallel if (threads > 1)
     {
-        float *const matrix = scratch + parts * part_size + omp_get_thread_num() * own, *const copy = matrix + depth * pitch;
+        float *const matrix = scratch + parts * part_size + omp_get_thread_num() * own,
+            *const copy = matrix + depth * pitch;
         Reader reader;
         reader.masks = (ints *)(copy + rows * pitch);
 #pragma omp for collapse(4)
@@ -385,7 +400,8 @@ Status weight_gradient_direct(const Convolution *s, const float *x, const float 
             for (i64 group = 0; group < s->groups; group++)
                 for (i64 row = 0; row < outputs; row += rows)
                     for (i64 column = 0; column < k; column += columns) {
-                        const i64 output = group * outputs + row, m = MIN(rows, outputs - row), end = MIN(k, column + columns);
+                        const i64 output = group * outputs + row, m = MIN(rows, outputs - row),
+                            end = MIN(k, column + columns);
                         const i64 first = part * blocks.count / parts;
                         float *c = (parts > 1 ? scratch + part * part_size : dweight) + output * k;
                         for (i64 index = first; index < (part + 1) * blocks.count / parts; index++) {
@@ -396,7 +412,8 @@ Status weight_gradient_direct(const Convolution *s, const float *x, const float 
                             for (i64 done = column; done < end; done += depth) {
                                 const i64 n = MIN(depth, end - done);
                                 read_rows(&p, s->images, &reader, group * channels, done, n, matrix, pitch, PANEL);
-                                multiply_rows(m, n, block.count, direct ? direct : copy, direct ? p.to.pixels : pitch, matrix,
+                                multiply_rows(m, n, block.count, direct ? direct : copy, direct ? p.to.pixels : pitch,
+                                              matrix,
                                               pitch, c + done, k, index > first);
                             }
                         }

@@ -62,7 +62,8 @@ static void transform_filters(const Convolution *s, const Scheme *w, int transpo
             else prefetch_rows(from + 8 * taps, lanes, pitch, 4 * taps);
             transpose(lanes, found * taps, from, output_step, (float *)filters, LINE, round_up(lanes, WIDTH), 1);
             for (i64 i = 0; i < found; i++)
-                w->filters(w, (float *)filters + (transposed ? taps - 1 : i * taps) * LINE, transposed ? -LINE : LINE, lanes,
+                w->filters(w, (float *)filters + (transposed ? taps - 1 : i * taps) * LINE, transposed ? -LINE : LINE,
+                           lanes,
                            moved(to, (c + i) * to.pitch + o));
         }
 }
@@ -75,11 +76,13 @@ static int find_blanks(const Images *images, i64 image, i64 first, i64 end, uint
     for (i64 at = first; at < end; at += images->channels_last ? 1 : WIDTH) {
         ints zero = images->channels_last ? ~(ints){0} : first_lanes(end - at);
         if (images->channels_last) {
-            for (i64 c = 0; c < channels && all_of(zero); c += WIDTH) zero = load_some(data + at * channels + c, channels - c, 0) == 0;
+            for (i64 c = 0; c < channels && all_of(zero); c += WIDTH)
+                zero = load_some(data + at * channels + c, channels - c, 0) == 0;
             any |= blank[at] = all_of(zero) != 0;
             continue;
         }
-        for (i64 c = 0; c < channels && ((c > 1 && c % 8) || !all_of(~zero)); c++) zero &= load_some(data + c * pixels + at, end - at, 0) == 0;
+        for (i64 c = 0; c < channels && ((c > 1 && c % 8) || !all_of(~zero)); c++)
+            zero &= load_some(data + c * pixels + at, end - at, 0) == 0;
         for (i64 i = 0; i < MIN(WIDTH, end - at) && !all_of(~zero); i++) any |= blank[at + i] = zero[i] != 0;
     }
     return any;
@@ -99,7 +102,8 @@ static void restore_zeros(const Convolution *s, const Pass *p, const float *bias
     for (i64 image = 0; image < s->images; image++)
         for (i64 line = 0; line < out[0] * out[1]; line++)
             for (i64 first = 0; first < out[2]; first += SCAN)
-                for (i64 z = line / out[1], y = line % out[1], x = first, start = x; x <= MIN(out[2], first + SCAN); x++) {
+                for (i64 z = line / out[1], y = line % out[1], x = first,
+                     start = x; x <= MIN(out[2], first + SCAN); x++) {
                     int exact = x < MIN(out[2], first + SCAN);
                     for (const Tap *tap = p->taps; exact && tap < p->taps + p->first[1]; tap++) {
                         const i64 plane = z + tap->shift[0], row = y + tap->shift[1], column = x + tap->shift[2];
@@ -110,7 +114,8 @@ static void restore_zeros(const Convolution *s, const Pass *p, const float *bias
                     const i64 pixel = line * out[2], last = s->channels_last;
                     float *to = p->to.data + image * outputs * p->to.pixels;
                     for (i64 o = 0; o < outputs && start < x; o++)
-                        for (i64 i = pixel + start; i < pixel + x; i++) to[last ? i * outputs + o : o * p->to.pixels + i] = bias ? bias[o] : 0;
+                        for (i64 i = pixel + start; i < pixel + x; i++)
+                            to[last ? i * outputs + o : o * p->to.pixels + i] = bias ? bias[o] : 0;
                     start = x + 1;
                 }
 }
@@ -121,16 +126,22 @@ Status convolve_winograd(const Convolution *s, i64 transposed, const float *from
     PASS(p, s, transposed, from, to);
     const Scheme w = scheme_for(s, &p);
     const i64 threads = threads_for(s), channels = p.from.channels, outputs = p.to.channels, planes = w.planes;
-    const i64 chunk = round_up(even_piece(channels, CHUNK), channels > WIDTH ? LINE : WIDTH), chunks = ceil_div(channels, chunk);
-    const int share_filters = blocks_of(&w, 1).count > outputs && w.points * planes * channels * outputs <= MOST_SHARED / 2;
-    const Blocks blocks = share_filters ? blocks_in_cache(&w, channels, threads) : blocks_of(&w, w.points < 36 ? 288 : 72);
+    const i64 chunk = round_up(even_piece(channels, CHUNK), channels > WIDTH ? LINE : WIDTH),
+        chunks = ceil_div(channels, chunk);
+    const int share_filters =
+        blocks_of(&w, 1).count > outputs && w.points * planes * channels * outputs <= MOST_SHARED / 2;
+    const Blocks blocks =
+        share_filters ? blocks_in_cache(&w, channels, threads) : blocks_of(&w, w.points < 36 ? 288 : 72);
     const i64 inputs_matrix = blocks.read * chunk + LINE, inputs_size = chunks * w.points * inputs_matrix;
     const i64 round = share_filters ? blocks.count : even_piece(blocks.count, MIN(threads, MOST_SHARED / inputs_size));
-    const i64 panel = MIN(PANEL, round_up(share_filters ? outputs : MIN(outputs, ceil_div(outputs * round, threads)), WIDTH));
-    const i64 panels = ceil_div(outputs, panel), shares = share_filters ? MIN(panels, ceil_div(threads, blocks.count)) : panels;
+    const i64 panel =
+        MIN(PANEL, round_up(share_filters ? outputs : MIN(outputs, ceil_div(outputs * round, threads)), WIDTH));
+    const i64 panels = ceil_div(outputs, panel),
+        shares = share_filters ? MIN(panels, ceil_div(threads, blocks.count)) : panels;
     const i64 filters_matrix = chunk * panel + LINE, filters_size = planes * w.points * filters_matrix;
     const i64 sums_matrix = blocks.tiles * panel + LINE, blanks = s->images * p.from.pixels;
-    const i64 shared = round_up(MAX(share_filters ? panels * chunks * filters_size : round * inputs_size, blanks / 4 + 1), LINE);
+    const i64 shared =
+        round_up(MAX(share_filters ? panels * chunks * filters_size : round * inputs_size, blanks / 4 + 1), LINE);
     const i64 own = round_up(blocks.array + w.points * sums_matrix + (share_filters ? inputs_size : filters_size), LINE);
     float *const scratch = scratch_floats(shared + threads * own), check = 0;
     if (!scratch) return OUT_OF_MEMORY;
@@ -165,30 +176,35 @@ Status convolve_winograd(const Convolution *s, i64 transposed, const float *from
                     const Block block = block_at(&w, &blocks, first + index);
                     float *const inputs = share_filters ? private : scratch + index * inputs_size;
                     for (i64 c = 0; c < channels && share_filters; c += LINE) INPUTS(inputs, c);
-                    for (i64 o = share * panels / shares * panel; o < (share + 1) * panels / shares * panel; o += panel) {
+                    for (i64 o = share * panels / shares * panel; o < (share
+                                                                       + 1) * panels / shares * panel; o += panel) {
                         const i64 made = MIN(panel, outputs - o), n = round_up(made, WIDTH), rows = in_plane(&block);
                         for (i64 c = 0; c < channels; c += chunk) {
                             const i64 k = MIN(chunk, channels - c);
                             const float *a = inputs + c / chunk * w.points * inputs_matrix;
                             float *const b = share_filters ? FILTERS(o, c) : private;
                             if (!share_filters)
-                                transform_filters(s, &w, transposed, weight, c, k, o, made, (Points){b, panel, filters_matrix});
+                                transform_filters(s, &w, transposed, weight, c, k, o, made,
+                                                  (Points){b, panel, filters_matrix});
                             for (i64 i = 0; i < w.points; i++)
                                 for (i64 z = first_plane(&w, i); z < planes; z++)
-                                    multiply(block.size[0] * rows, n, k, a + i * inputs_matrix + z * rows * chunk, chunk, 1,
+                                    multiply(block.size[0] * rows, n, k, a + i * inputs_matrix + z * rows * chunk,
+                                             chunk, 1,
                                              b + (z * w.points + i) * filters_matrix, panel, sums + i * sums_matrix, n,
                                              c || z > first_plane(&w, i));
                         }
                         for (i64 j = 0; j < made; j += LINE) {
                             float offsets[LINE] = {0};
                             if (bias) memcpy(offsets, bias + o + j, MIN(LINE, made - j) * sizeof(float));
-                            check += w.outputs(&w, &block, o + j, MIN(LINE, made - j), array, (Points){sums + j, n, sums_matrix}, offsets);
+                            check += w.outputs(&w, &block, o + j, MIN(LINE, made - j), array,
+                                               (Points){sums + j, n, sums_matrix}, offsets);
                         }
                     }
                 }
         }
 #pragma omp for
-        for (i64 image = 0; image < s->images; image++) memset((uint8_t *)scratch + image * p.from.pixels, 0, p.from.pixels);
+        for (i64 image = 0; image < s->images; image++)
+            memset((uint8_t *)scratch + image * p.from.pixels, 0, p.from.pixels);
         restore_zeros(s, &p, bias, (uint8_t *)scratch, &any_blank);
     }
     *finite = check == 0;
@@ -206,7 +222,8 @@ static float write_filters(const Convolution *s, const Scheme *w, Points sums, i
             float *const at = to + o * pitch + c * taps;
             for (i64 i = 0; i < found; i++) {
                 prefetch_rows(at + i * pitch, i < lanes, 0, found * taps);
-                check += w->filter_gradients(w, moved(sums, (c + i) * sums.pitch + o), lanes, (float *)filters + i * taps * LINE);
+                check += w->filter_gradients(w, moved(sums, (c + i) * sums.pitch + o), lanes,
+                                             (float *)filters + i * taps * LINE);
             }
             transpose(found * taps, lanes, (float *)filters, LINE, at, pitch, found * taps, 1);
         }
@@ -219,7 +236,8 @@ Status weight_gradient_winograd(const Convolution *s, const float *x, const floa
     const Scheme w = scheme_for(s, &p);
     const i64 threads = threads_for(s), planes = w.planes, size = s->outputs * s->channels * w.taps;
     const i64 tallest = w.points < 36 ? 2 * CHUNK : CHUNK;
-    const Blocks blocks = blocks_of(&w, MIN(w.points < 36 ? 96 : 48, MAX(16, blocks_of(&w, 1).count * size / 4096 / threads)));
+    const Blocks blocks =
+        blocks_of(&w, MIN(w.points < 36 ? 96 : 48, MAX(16, blocks_of(&w, 1).count * size / 4096 / threads)));
     i64 parts = 0, rows = 0, columns = 0, least = INT64_MAX;
     for (i64 most = tallest * tallest; most >= LINE * LINE; most /= 2) {
         const i64 width = round_up(even_piece(s->outputs, MIN(tallest, most / LINE)), LINE < s->outputs ? LINE : WIDTH);
@@ -229,8 +247,10 @@ Status weight_gradient_winograd(const Convolution *s, const float *x, const floa
         for (i64 turns = 1; turns <= 3; turns++) {
             const i64 tried = MAX(1, MIN(MIN(turns * threads / rectangles, blocks.count), MOST_SHARED / size));
             /* In products of a tile: a channel's transform costs about 8, and a filter's 8 tiles. */
-            const i64 work = ceil_div(blocks.count, tried) * blocks.tiles * (planes * height * width + 8 * (height + width));
-            const i64 cost = ceil_div(rectangles * tried, threads) * (work + (tried > 1 ? 16 : 8) * planes * height * width);
+            const i64 work =
+                ceil_div(blocks.count, tried) * blocks.tiles * (planes * height * width + 8 * (height + width));
+            const i64 cost =
+                ceil_div(rectangles * tried, threads) * (work + (tried > 1 ? 16 : 8) * planes * height * width);
             if (cost < least) least = cost, parts = tried, rows = height, columns = width;
         }
     }
@@ -248,22 +268,27 @@ Status weight_gradient_winograd(const Convolution *s, const float *x, const floa
         for (i64 part = 0; part < parts; part++)
             for (i64 o = 0; o < s->outputs; o += columns)
                 for (i64 c = 0; c < s->channels; c += rows) {
-                    const i64 m = MIN(rows, s->channels - c), made = MIN(columns, s->outputs - o), n = round_up(made, WIDTH);
+                    const i64 m = MIN(rows, s->channels - c), made = MIN(columns, s->outputs - o),
+                        n = round_up(made, WIDTH);
                     const i64 first = part * blocks.count / parts;
                     for (i64 index = first; index < (part + 1) * blocks.count / parts; index++) {
                         const Block block = block_at(&w, &blocks, index);
                         for (i64 j = 0; j < m; j += LINE)
-                            w.inputs(&w, &block, c + j, MIN(LINE, m - j), array, (Points){inputs + j, rows, inputs_matrix});
+                            w.inputs(&w, &block, c + j, MIN(LINE, m - j), array,
+                                     (Points){inputs + j, rows, inputs_matrix});
                         for (i64 j = 0; j < made; j += LINE)
-                            w.gradients(&w, &block, o + j, MIN(LINE, made - j), array, (Points){gradients + j, n, gradients_matrix});
+                            w.gradients(&w, &block, o + j, MIN(LINE, made - j), array,
+                                        (Points){gradients + j, n, gradients_matrix});
                         for (i64 i = 0; i < w.points; i++)
                             for (i64 z = first_plane(&w, i); z < planes; z++)
                                 multiply(m, n, block.size[0] * in_plane(&block),
                                          inputs + i * inputs_matrix + z * in_plane(&block) * rows, 1, rows,
-                                         gradients + i * gradients_matrix, n, sums + (z * w.points + i) * sums_matrix, n, index > first);
+                                         gradients + i * gradients_matrix, n, sums + (z * w.points + i) * sums_matrix,
+                                             n, index > first);
                     }
                     float *const to = parts > 1 ? scratch + part * part_size : dweight;
-                    check += write_filters(s, &w, (Points){sums, n, sums_matrix}, m, made, to + (o * s->channels + c) * w.taps);
+                    check += write_filters(s, &w, (Points){sums, n, sums_matrix}, m, made,
+                                           to + (o * s->channels + c) * w.taps);
                 }
         if (parts > 1) sum_parts(scratch, parts, part_size, dweight, size);
     }

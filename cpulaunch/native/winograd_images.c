@@ -131,6 +131,7 @@ static float filter_gradients(const Scheme *w, Points from, i64 count, float *ta
 
 Scheme scheme_for_images(const Convolution *s, const Pass *p) {
     const i64 *size = p->to.size, planes = s->kernel[0];
-    return (Scheme){p, 36, planes, 36, {size[0], s->images, ceil_div(size[1], 4), ceil_div(size[2], 4)}, planes > 1 ? 8 : 1,
+    return (Scheme){p, 36, planes, 36, {size[0], s->images, ceil_div(size[1], 4), ceil_div(size[2], 4)},
+                    planes > 1 ? 8 : 1,
                     9 * planes, 4, 1, box_pixels, inputs, gradients, outputs, filters, filter_gradients};
 }

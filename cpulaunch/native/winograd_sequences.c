@@ -29,9 +29,11 @@ INLINE void evaluate(int count, const floats *x, floats *values) {
 /* The transpose of `evaluate`. */
 INLINE void combine(int count, const floats *values, floats *x) {
     UNROLLED for (int pair = 0; pair < 3; pair++) {
-        const floats parts[2] = {values[1 + 2 * pair] + values[2 + 2 * pair], values[1 + 2 * pair] - values[2 + 2 * pair]};
+        const floats parts[2] =
+            {values[1 + 2 * pair] + values[2 + 2 * pair], values[1 + 2 * pair] - values[2 + 2 * pair]};
         float power = 1;
-        UNROLLED for (int i = 0; i < count; i++, power *= PAIRS[pair]) x[i] = pair ? x[i] + power * parts[i % 2] : parts[i % 2];
+        UNROLLED for (int i = 0; i < count; i++, power *= PAIRS[pair]) x[i] =
+            pair ? x[i] + power * parts[i % 2] : parts[i % 2];
     }
     x[0] += values[0], x[count - 1] += values[7];
 }
@@ -76,14 +78,16 @@ INLINE void load_points(int all, float *at, i64 matrix, floats *values) {
 }
 
 static void inputs(const Scheme *w, const Block *block, i64 channel, i64 count, floats *array, Points to) {
-    EACH_TILE(to, w->planes - 1, 8, move_rows(1, w, &w->pass->from, block, image, channel, count, w->pass->low[2], rows, array), , {
+    EACH_TILE(to, w->planes - 1, 8,
+              move_rows(1, w, &w->pass->from, block, image, channel, count, w->pass->low[2], rows, array), , {
         UNROLLED for (int i = 0; i < 8; i++) x[i] = tile[i * row];
         of_input(x);
         store_points(all, at, to.matrix, x);
     })
 }
 
-INLINE void gradients_of(int length, const Scheme *w, const Block *block, i64 channel, i64 count, floats *array, Points to) {
+INLINE void gradients_of(int length, const Scheme *w, const Block *block, i64 channel, i64 count, floats *array,
+                         Points to) {
     EACH_TILE(to, 0, length, move_rows(1, w, &w->pass->to, block, image, channel, count, 0, rows, array), , {
         floats values[8];
         UNROLLED for (int i = 0; i < length; i++) x[i] = tile[i * row];
@@ -97,7 +101,8 @@ static void gradients(const Scheme *w, const Block *block, i64 channel, i64 coun
     else gradients_of(6, w, block, channel, count, array, to);
 }
 
-INLINE float outputs_of(int length, const Scheme *w, const Block *block, i64 channel, i64 count, floats *array, Points from,
+INLINE float outputs_of(int length, const Scheme *w, const Block *block, i64 channel, i64 count, floats *array,
+                        Points from,
                         const float *bias) {
     floats check = splat(0);
     EACH_TILE(from, 0, length, , move_rows(0, w, &w->pass->to, block, image, channel, count, 0, rows, array), {
@@ -122,7 +127,8 @@ static void filters(const Scheme *w, const float *taps, i64 step, i64 count, Poi
     for (i64 z = 0; z < w->planes; z++)
         for (i64 j = 0; j < count; j += WIDTH) {
             floats x[5], values[8];
-            UNROLLED for (int i = 0; i < 5; i++) x[i] = i < taps_in(w, z) ? load(taps + (4 * z + i) * step + j) : splat(0);
+            UNROLLED for (int i = 0; i < 5; i++) x[i] =
+                i < taps_in(w, z) ? load(taps + (4 * z + i) * step + j) : splat(0);
             evaluate(5, x, values);
             if (w->tile == 6) values[7] = x[2];
             UNROLLED for (int i = 0; i < 8; i++) values[i] *= SCALES[i];
@@ -135,7 +141,8 @@ static float filter_gradients(const Scheme *w, Points from, i64 count, float *ta
     for (i64 z = 0; z < w->planes; z++)
         for (i64 j = 0; j < count; j += WIDTH) {
             floats x[5], values[8];
-            load_points(w->points == 8 && z == w->planes - 1, from.data + z * w->points * from.matrix + j, from.matrix, values);
+            load_points(w->points == 8 && z == w->planes - 1, from.data + z * w->points * from.matrix + j, from.matrix,
+                        values);
             UNROLLED for (int i = 0; i < 8; i++) values[i] *= SCALES[i];
             combine(5, values, x);
             if (w->tile == 6) x[2] += values[7];
