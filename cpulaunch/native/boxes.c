@@ -10,8 +10,8 @@ INLINE void move_planar(int reading, float *image, i64 pitch, i64 count, floats 
             floats four[4];
             UNROLLED for (int i = 0; i < 4; i++) four[i] = load_quads((float *)(array + at + i) + c, 4 * WIDTH, WIDTH);
             transpose_quads(four);
-            UNROLLED for (int i = 0; i < 4; i++) if (count == WIDTH || c + i < count) store(image + (c + i) * pitch
-                                                                                            + at, four[i]);
+            UNROLLED for (int i = 0; i < 4; i++)
+                if (count == WIDTH || c + i < count) store(image + (c + i) * pitch + at, four[i]);
         }
     for (; WIDTH == LINE && x + WIDTH <= length; x += WIDTH)
         transpose_tile(count, WIDTH, image + x, pitch, (float *)(array + x), WIDTH, WIDTH, 1);

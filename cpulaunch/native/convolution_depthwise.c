@@ -77,13 +77,13 @@ INLINE void work_on(int correlating, int run, i64 step, const Layout *l, const W
     const i64 first = w->first, end = w->end, apart = l->apart;
     floats *const taps = w->taps;
     for (i64 pair = 0; pair < l->pairs; pair++, sources += 2, targets += 2) {
-        UNROLLED for (int i = 0; i < 2; i++) prefetch_rows(w->later[i] + pair * w->lines[i] * LINE, 1, 0,
-                                                           w->lines[i] * LINE);
+        UNROLLED for (int i = 0; i < 2; i++)
+            prefetch_rows(w->later[i] + pair * w->lines[i] * LINE, 1, 0, w->lines[i] * LINE);
         const float *at[2] = {w->from + sources[0], w->from + sources[1]};
         float *to[2] = {w->pixels + targets[0], w->pixels + targets[1]};
         floats values[2][PIECE], some[7];
-        UNROLLED for (int i = 0; i < 2 * PIECE; i++) values[i / PIECE][i % PIECE] =
-            correlating ? load(to[i / PIECE] + i % PIECE * apart) : splat(0);
+        UNROLLED for (int i = 0; i < 2 * PIECE; i++)
+            values[i / PIECE][i % PIECE] = correlating ? load(to[i / PIECE] + i % PIECE * apart) : splat(0);
         for (i64 t = first; t < end; t += run) {
             UNROLLED for (int k = 0; k < run; k++) some[k] = correlating ? splat(0) : taps[t + k];
             if (correlating) {
@@ -94,8 +94,8 @@ INLINE void work_on(int correlating, int run, i64 step, const Layout *l, const W
             }
         }
         const floats bias = w->bias;
-        UNROLLED for (int i = 0; i < 2 * PIECE; i++) if (!correlating) store(to[i / PIECE] + i % PIECE * apart,
-                                                                             values[i / PIECE][i % PIECE] + bias);
+        UNROLLED for (int i = 0; i < 2 * PIECE; i++)
+            if (!correlating) store(to[i / PIECE] + i % PIECE * apart, values[i / PIECE][i % PIECE] + bias);
     }
 }
 
@@ -137,8 +137,7 @@ static void place_boxes(const Pass *p, const Layout *l, uint32_t rest, i64 vecto
 
 /* Filters `from` into `to`, and correlates it with `other`, which is shaped as `to`, into `dweight`. Either may be NULL. */
 static Status run(const Convolution *s, int transposed, const float *from, const float *weight, const float *bias,
-                  float *to,
-                  const float *other, float *dweight) {
+                  float *to, const float *other, float *dweight) {
     PASS(p, s, transposed, from, to);
     const Images others = images_of(s, !transposed, other);
     const i64 threads = threads_for(s), channels = s->channels, vectors = ceil_div(channels, WIDTH),
@@ -217,8 +216,7 @@ static Status run(const Convolution *s, int transposed, const float *from, const
 }
 
 Status convolve_depthwise(const Convolution *s, i64 transposed, const float *from, const float *weight,
-                          const float *bias,
-                          float *to) {
+                          const float *bias, float *to) {
     return run(s, transposed, from, weight, bias, to, NULL, NULL);
 }
 

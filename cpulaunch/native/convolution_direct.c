@@ -109,8 +109,8 @@ INLINE void read_neighbours(const Source *source, const float *from, i64 count, 
     floats four[4];
     UNROLLED for (int i = 0; i < 4; i++) {
         quad quads[WIDTH / 4];
-        UNROLLED for (int q = 0; q < WIDTH / 4; q++) quads[q] =
-            *(const quad *)(from + ((const int32_t *)&source->offsets)[4 * q + i]);
+        UNROLLED for (int q = 0; q < WIDTH / 4; q++)
+            quads[q] = *(const quad *)(from + ((const int32_t *)&source->offsets)[4 * q + i]);
         four[i] = joined(quads);
     }
     transpose_quads(four);

@@ -32,8 +32,8 @@ INLINE void combine(int count, const floats *values, floats *x) {
         const floats parts[2] =
             {values[1 + 2 * pair] + values[2 + 2 * pair], values[1 + 2 * pair] - values[2 + 2 * pair]};
         float power = 1;
-        UNROLLED for (int i = 0; i < count; i++, power *= PAIRS[pair]) x[i] =
-            pair ? x[i] + power * parts[i % 2] : parts[i % 2];
+        UNROLLED for (int i = 0; i < count; i++, power *= PAIRS[pair])
+            x[i] = pair ? x[i] + power * parts[i % 2] : parts[i % 2];
     }
     x[0] += values[0], x[count - 1] += values[7];
 }
@@ -102,8 +102,7 @@ static void gradients(const Scheme *w, const Block *block, i64 channel, i64 coun
 }
 
 INLINE float outputs_of(int length, const Scheme *w, const Block *block, i64 channel, i64 count, floats *array,
-                        Points from,
-                        const float *bias) {
+                        Points from, const float *bias) {
     floats check = splat(0);
     EACH_TILE(from, 0, length, , move_rows(0, w, &w->pass->to, block, image, channel, count, 0, rows, array), {
         floats values[8];
@@ -127,8 +126,8 @@ static void filters(const Scheme *w, const float *taps, i64 step, i64 count, Poi
     for (i64 z = 0; z < w->planes; z++)
         for (i64 j = 0; j < count; j += WIDTH) {
             floats x[5], values[8];
-            UNROLLED for (int i = 0; i < 5; i++) x[i] =
-                i < taps_in(w, z) ? load(taps + (4 * z + i) * step + j) : splat(0);
+            UNROLLED for (int i = 0; i < 5; i++)
+                x[i] = i < taps_in(w, z) ? load(taps + (4 * z + i) * step + j) : splat(0);
             evaluate(5, x, values);
             if (w->tile == 6) values[7] = x[2];
             UNROLLED for (int i = 0; i < 8; i++) values[i] *= SCALES[i];
