@@ -16,7 +16,9 @@ from benchmarks.harness import MODELS, SCRIPTS, Options
 SUITES = (
     "published",
     "shares",
-    "int16",
+    "precision",
+    "learning",
+    "agents",
     "single",
     "loss",
     "contention",
@@ -48,7 +50,7 @@ def main():
     parser.add_argument("--budget", default="5m", help="of each tune")
     parser.add_argument("--folder", type=Path, default=Path("benchmark-results"), help="for raw results")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES) | set(args.models) - set(SCRIPTS):
+    if unknown := set(args.suites) - set(SUITES) | set(args.models) - {*SCRIPTS, "smollm"}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     args.folder.mkdir(parents=True, exist_ok=True)
     options = Options(args.rounds, args.seconds, args.models, args.only, args.budget, args.folder.resolve())
