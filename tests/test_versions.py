@@ -127,7 +127,15 @@ def test_an_elastic_c10d_rendezvous(run):
 
 
 def test_tune_tries_only_what_can_act(run, tmp_path):
-    flags = ["--only", "fused-optimizer,flush-denormals", "--budget", "10m", "--json", "tuned.json"]
+    flags = [
+        "--only",
+        "fused-optimizer,flush-denormals",
+        "--allow-precision",
+        "--budget",
+        "10m",
+        "--json",
+        "tuned.json",
+    ]
     script = "import _cpulaunch_hook; print(100, 'it/s')"
     run("tune", *flags, "--metric", r"(\d+) it/s", "job.py", script=script).succeeds()
     tried = (tmp_path / "tuned.json").read_text().replace("_", "-")

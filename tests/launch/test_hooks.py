@@ -97,7 +97,7 @@ def test_a_loss_behind_a_wrapper_is_named_once(launch, tmp_path):
 
 def test_plan_shell_says_what_it_leaves_out(launch):
     run = launch("plan", "--shell", "--fast", "job.py", script="")
-    assert "without accelerations, memory tuning" in run.err
+    assert "without accelerations, kept memory" in run.err
     assert "mmap_max" not in run.out
 
 

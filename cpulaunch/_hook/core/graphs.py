@@ -17,5 +17,5 @@ def results_of(loss: Any) -> list[tuple[str, Any]]:
             if earlier not in seen and len(nodes) < _MOST_NODES:
                 seen.add(earlier)
                 nodes.append(earlier)
-    results = ((type(node).__name__, result) for node in nodes for result in getattr(node, "_input_metadata", ())[:1])
+    results = ((type(node).__name__, result) for node in nodes for result in getattr(node, "_input_metadata", ()))
     return [(name, result) for name, result in results if not getattr(result, "is_nested_tensor", False)]

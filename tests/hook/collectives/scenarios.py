@@ -23,6 +23,7 @@ import torch
 import torch._dynamo  # DDP would import it, in every rank
 import torch.distributed as dist
 from _cpulaunch_hook.collectives import all_reduce as collectives
+from _cpulaunch_hook.collectives import shared_group
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -224,7 +225,7 @@ def small_shm(rank):
 
 
 def other_host(rank):
-    collectives.shared_group._host = lambda: 1 + rank // 2
+    shared_group._host = lambda: 1 + rank // 2
 
 
 def without_the_flag(rank):

@@ -72,4 +72,4 @@ def test_a_launch_averages_in_a_file_without_a_name_and_blames_the_rank_that_die
 )
 def test_it_is_a_part_of_fast_where_there_are_ranks(launch, flags, used):
     notes = launch("plan", "--json", *flags.split()).json()["notes"]
-    assert any("shm-allreduce" in note["text"] for note in notes) == used
+    assert any("shm-allreduce" in note["text"] for note in notes if note["code"] == "fast-parts") == used

@@ -163,7 +163,7 @@ def test_checkpointing_repeats_the_mask(reentrant):
         with installed("attention", "dropout"):
             run(x).sum().backward()
         gradients.append(x.grad)
-    assert torch.equal(*gradients)
+    assert_close(*gradients)  # nothing is fused inside the checkpoint, but the mask is the same
 
 
 def test_the_script_may_change_the_keys_the_mask_and_the_output():

@@ -49,7 +49,7 @@ LAYERS = {
     "ResNeXt's groups": ("direct", lambda: layer((2, 32, 7, 7), 32, 3, padding=1, groups=8)),
     "a channel multiplier": ("direct", lambda: layer((2, 4, 9, 30), 8, (9, 1), groups=4)),
     "a U-Net's way up": ("direct", lambda: layer((2, 12, 9, 16), 6, 2, True, stride=2)),
-    "DCGAN's first": ("direct", lambda: layer((8, 40, 1, 1), 9, 4, True)),
+    "DCGAN's first": (None, lambda: layer((8, 40, 1, 1), 9, 4, True)),
     "a filter as wide as the input": ("direct", lambda: layer((2, 1, 12, 300), 10, (3, 300))),
     "a Fourier transform": ("direct", lambda: layer((1, 1, 4000), 18, 400, stride=160)),
     "WaveNet's": ("direct", lambda: layer((1, 8, 700), 8, 2, padding=256, dilation=256)),
@@ -101,10 +101,10 @@ def random_layer(seed):
 def test_real_and_odd_layers(name):
     method, make = LAYERS[name]
     function, *inputs = make()
-    assert_like_torch("convolution", function, *inputs, second=False)
+    assert_like_torch("convolution", function, *inputs, second=False, ours=bool(method))
     with installed("convolution") as calls:
         derivatives(function, inputs, second=False)
-    assert {f"convolve_{method}", f"weight_gradient_{method}"} <= set(calls)
+    assert not method or {f"convolve_{method}", f"weight_gradient_{method}"} <= set(calls)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -291,3 +291,14 @@ def test_matrix_products_of_less_precision_are_not_used(precision):
 def test_a_script_that_turns_onednn_off_gets_torchs_own():
     with torch.backends.mkldnn.flags(enabled=False):
         assert_like_torch("convolution", *METHODS["winograd"](), ours=False, second=False)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_no_transposed_pass_of_ours_works_mostly_on_padding(groups):
+    """With a filter as wide as the input it took 400 times as long as torch's."""
+    x, weight = torch.randn(4, 8, 20, 60, requires_grad=True), torch.randn(8, 8 // groups, 3, 60, requires_grad=True)
+    with installed("convolution") as calls:
+        y = torch.conv2d(x, weight, groups=groups)
+        y.sum().backward()
+        torch.conv_transpose2d(y, weight, groups=groups)
+    assert sum(count for name, count in calls.items() if name.startswith("convolve")) == 1

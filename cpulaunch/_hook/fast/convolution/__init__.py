@@ -68,7 +68,9 @@ def _backward(dout: Any, x: Any, weight: Any, bias_sizes: Any, *rest: Any) -> An
         return NotImplemented
     winograd = "winograd" in layer.methods and wanted[1] and _looks_random(weight)
     methods = layer.methods if winograd else layer.exact_methods
-    if layer.narrow and wanted[0] and wanted[1] and methods[0] == "direct":
+    if layer.mostly_padding and wanted[0]:
+        methods = (_MIXED, "torch") if wanted[1] and methods[0] == "direct" else ("torch",)
+    elif layer.narrow and wanted[0] and wanted[1] and methods[0] == "direct":
         methods += (_MIXED,)
 
     def run(method: str) -> Any:

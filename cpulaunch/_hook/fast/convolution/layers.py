@@ -84,8 +84,11 @@ class Layer:
 
         methods = []
         padded = prod(n + 2 * p + s for n, p, s in zip(wide, padding, stride))
+        # Our transposed pass gives every pixel every tap. With a filter as wide as the input, nearly all are padding.
+        self.mostly_padding = prod(wide) > 3 * prod(narrow) * prod(stride)
         if (
             min(made) > 0
+            and not (self.transposed and self.mostly_padding)
             and all(0 <= e < s for e, s in zip(extra, stride))
             and max(prod(kernel), prod(stride)) <= _MOST_TAPS
             and len(x) * max(channels, outputs) * padded < _MOST_ELEMENTS
