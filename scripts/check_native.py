@@ -47,7 +47,7 @@ def lanes(folder):
 def aarch64(folder):
     compiler = ["aarch64-linux-gnu-gcc", "-Wall", "-Werror"]
     library, program = build(folder, {"baseline": ""}, compiler)[0], folder / "few_kernels"
-    linking = ["-fopenmp", "-Wl,--no-as-needed,--allow-shlib-undefined", "-lgomp", "-lm", "-o", program]
+    linking = ["-fopenmp", "-rdynamic", "-Wl,--no-as-needed,--allow-shlib-undefined", "-lgomp", "-lm", "-o", program]
     subprocess.run([*compiler, "-I", FOLDER, ROOT / "tests/native/few_kernels.c", library, *linking], check=True)
     subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], check=True)
 

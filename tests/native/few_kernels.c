@@ -8,6 +8,8 @@
 #include "softmax.h"
 #include "transposes.h"
 
+void *PyFloat_Type, *PyLong_Type, *PyUnicode_Type, *_Py_NoneStruct; /* the library expects to find itself in Python */
+
 enum { ROWS = 67, COLUMNS = 501, COUNT = ROWS * COLUMNS, HEAD = 20 };
 static float in[COUNT], out[COUNT];
 static uint8_t mask[COUNT];
