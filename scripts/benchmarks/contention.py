@@ -5,7 +5,7 @@ import subprocess
 from benchmarks.harness import CPULAUNCH, PYTHON, Options, Variant, interleave, print_ratios
 from benchmarks.peers import run_cpu
 
-DEFAULT_MODELS = ("bert", "digits", "mnist")
+DEFAULT_MODELS = ("digits", "mnist")
 
 
 def run(options: Options) -> None:
