@@ -51,8 +51,7 @@ def build(folder: Path, widths: Mapping[str, str] = WIDTHS, compiler: Sequence[s
     command, sources = [*(compiler or find_compiler()), *FLAGS.split()], library.sources()
     kernels = [name for name in sources if name.endswith(".c") and name != _ALLOCATOR]
     recipes = {library.kernels_file(width): (kernels, f"-fopenmp {flags}") for width, flags in widths.items()}
-    if _ALLOCATOR in sources:
-        recipes["allocator.so"] = [_ALLOCATOR], ""
+    recipes["allocator.so"] = [_ALLOCATOR], ""
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
 
         def compiled(target: str, name: str, flags: str) -> str:

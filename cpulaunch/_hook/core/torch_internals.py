@@ -150,7 +150,6 @@ LOAD_SCRIPT_MODULE = "torch:_C.import_ir_module"
 # Accelerations
 
 EXTENSION = "torch:_C"
-WITHOUT_SUBCLASSES = "torch:_C.DisableTorchFunctionSubclass"
 DISPATCH_MODES = "torch:_C._len_torch_dispatch_stack"
 INCREMENT_VERSION = "torch.autograd.graph:increment_version"
 COMPILER_ERROR = "torch._dynamo.exc:TorchDynamoException"

@@ -18,10 +18,13 @@ from . import native
 _MODEL = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 
+def folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpulaunch", name)
+
+
 def path(kind: str) -> Path:
     """A name in the user's cache. Neither it nor its folder need exist."""
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(folder, "cpulaunch", "fast", f"{kind}-{_setting()}")
+    return folder("fast") / f"{kind}-{_setting()}"
 
 
 def read(file: Path) -> dict[str, object]:

@@ -14,6 +14,7 @@ import torch
 
 from ..core.notices import first_line, notices
 from ..core.steps import progress, warming_up
+from ..fast import cache
 from ..fast.timing import first_verdict, is_seeded
 
 # The schedule is counted, not timed, so that two runs with the same verdicts compute the same.
@@ -84,7 +85,7 @@ def _as_before(question: object, faster: bool) -> tuple[bool, str]:
     key = hashlib.sha256(repr((question, setting, accelerations)).encode())
     with suppress(OSError, AttributeError, TypeError):
         key.update(Path(sys.modules["__main__"].__file__).read_bytes())  # type: ignore[arg-type]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpulaunch", "split")
+    folder = cache.folder("split")
     link = folder / f"1-{key.hexdigest()[:24]}"
     try:
         before = first_verdict(link, "split" if faster else "whole") == "split"
