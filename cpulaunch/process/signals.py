@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 def named(*names: str) -> frozenset[int]:
@@ -36,6 +37,28 @@ def survive(numbers: Iterable[int]) -> None:
     """Unlike ignoring them, this is not handed on to the programs that we start."""
     for number in numbers:
         signal.signal(number, lambda *_: None)
+
+
+@contextlib.contextmanager
+def handled(numbers: frozenset[int], handler: Callable[[int], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda got, _: handler(got)) for number in not_ignored(numbers)}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def stops_deferred() -> Iterator[None]:
+    """Ctrl-C and its kin act once the block has ended. A mask would be handed on to the programs that it starts."""
+    received: list[int] = []
+    try:
+        with handled(STOP, received.append):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
 
 
 class Deduplicator:

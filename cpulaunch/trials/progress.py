@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -38,14 +37,9 @@ def ending_like_ctrl_c() -> Iterator[list[int]]:
     """Swallows the signals that end a job once the trials are cleared away. The list gets the signal's number."""
     received: list[int] = []
 
-    def interrupt(number: int, _frame: object) -> None:
+    def interrupt(number: int) -> None:
         received.append(number)
         raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, interrupt) for number in signals.not_ignored(signals.STOP)}
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with signals.handled(signals.STOP, interrupt), contextlib.suppress(KeyboardInterrupt):
+        yield received

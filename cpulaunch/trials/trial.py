@@ -258,8 +258,7 @@ class Trial:
         """Kills it, without running the script's `finally` blocks, exit functions or signal handlers."""
         if not os.path.isdir(self.folder):
             return
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP)  # A second Ctrl-C must wait.
-        try:
+        with signals.stops_deferred():
             if self.result:
                 peak = self.result.peak_bytes or self._resident or None
                 self.result = replace(self.result, duration=self.running_time(), peak_bytes=peak)
@@ -272,5 +271,3 @@ class Trial:
                 self.result = replace(self.result, traits={**self.result.traits, "samples": samples})
             os.close(self._lock)
             self._protection.remove_folder(self.folder)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)

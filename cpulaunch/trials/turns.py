@@ -19,6 +19,7 @@ from cpulaunch.console import say
 from cpulaunch.formatting import size
 from cpulaunch.model import MemoryLimit
 from cpulaunch.probe.memory import free_memory
+from cpulaunch.process import signals
 from cpulaunch.trials.measurement import CRASHED, HUNG, OK, REFUSED, Method, Observation
 from cpulaunch.trials.processes import CAN_PAUSE
 from cpulaunch.trials.protection import Protection, choose_protection
@@ -177,9 +178,10 @@ class _Race:
 
     def _start(self, commands: Sequence[tuple[str, Command]]) -> list[Trial]:
         for name, command in commands:
-            trial = self.trials[name] = Trial(command, self.runner.method, self.runner.protection, self.timeout)
-            self.cleanup.callback(trial.close)
-            trial.start()
+            with signals.stops_deferred():  # Or a process could start whose id we never learn.
+                trial = self.trials[name] = Trial(command, self.runner.method, self.runner.protection, self.timeout)
+                self.cleanup.callback(trial.close)
+                trial.start()
             if len(alive := self._alive()) > 1:
                 self._overlapped.update(alive)
         return [self.trials[name] for name, _ in commands]

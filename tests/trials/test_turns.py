@@ -4,11 +4,13 @@ import itertools
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
 
 from cpulaunch.model import MemoryLimit
+from cpulaunch.trials.protection import Protection
 from cpulaunch.trials.turns import race
 from tests.running import wait_until
 from tests.trials.helpers import STEPPING, experiment, put
@@ -124,6 +126,28 @@ def test_no_stopped_process_outlives_the_runner(launch, tmp_path, number):
     os.killpg(run.process.pid, number)
     assert run.status == 128 + number
     assert run.leaves_nothing()
+
+
+@pytest.mark.parametrize("moment", ["new_folder", "confine", "remove_folder"])
+def test_ctrl_c_while_a_trial_starts_or_ends_leaves_nothing(project, monkeypatch, moment):
+    script(project, "while True: step()")
+    made, runner, others = experiment("job.py"), os.getpid(), psutil.Process().children()
+    folders, original = [], getattr(Protection, moment)
+
+    def interrupted(self, *folder):
+        folders.extend(folder or [original(self)])
+        os.kill(runner, signal.SIGINT)
+        time.sleep(0.1)
+        return original(self, *folder) if folder else folders[0]
+
+    monkeypatch.setattr(Protection, moment, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dict(made.measure({"only": None}, 100))
+    left = set(psutil.Process().children()) - set(others)
+    for process in left:
+        process.kill()
+    assert not left
+    assert not any(map(os.path.exists, folders))
 
 
 def test_any_command_lines_can_be_raced(project):
