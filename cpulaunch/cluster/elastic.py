@@ -146,7 +146,8 @@ class DelegatingAgent(SimpleElasticAgent):  # type: ignore[misc]
         if self._leaving or not self._connection.handler.num_nodes_waiting():
             self._own_failure = None
             final = failed.final or (self._static and self._leaving)
-            self._round.report(Failure(failed.status, f"on {self._config.name}, {failed.summary}", final))
+            text = f"on {self._config.name}, {failed.summary}"
+            self._round.report(Failure(failed.status, text, final, expected=failed.expected))
 
     def _report_lost(self, text: str) -> None:
         self._round.report(Failure(1, text, final=self._static, lost_nodes=1))

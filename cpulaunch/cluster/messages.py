@@ -55,6 +55,7 @@ class RanksFailed:
     summary: str
     consequence: bool = False  # the rank only lost a peer, whose own failure may be on its way
     final: bool = False  # a restart would fail in the same way
+    expected: bool = False  # it died of a signal that we passed on
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,8 @@ class Node:
 
     def _failed(self, failure: Failure) -> None:
         final = failure.status == EXIT_SOLO
-        self._link.send(messages.RanksFailed(failure.status, failure.summary, failure.lost_a_peer, final))
+        failed = messages.RanksFailed(failure.status, failure.summary, failure.lost_a_peer, final, failure.expected)
+        self._link.send(failed)
 
     def _ranks_ended(self, status: int) -> None:
         self._ranks, self._ranks_status = None, status

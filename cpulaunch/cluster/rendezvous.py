@@ -58,7 +58,8 @@ def _take_part(join: Join, launcher: Link, inbox: queue.SimpleQueue[object]) -> 
     if agent.run() is None:
         launcher.send(JobEnded(0, "the job ended while this node was waiting as a spare"))
         return
-    launcher.send(JobEnded(agent.failure.status, agent.failure.text) if agent.failure else JobEnded(0))
+    failure = agent.failure
+    launcher.send(JobEnded(failure.status, "" if failure.expected else failure.text) if failure else JobEnded(0))
     agent.finish()
 
 

@@ -169,6 +169,7 @@ class Failure:
     text: str
     final: bool  # no restart can fix it
     lost_nodes: int = 0
+    expected: bool = False  # the ranks were told to stop, so the job's end needs no explanation
 
 
 class RoundState:

@@ -74,6 +74,15 @@ def test_each_signal_reaches_each_rank_once_from_a_head_that_is_no_node(runs, sp
     run.succeeds()
 
 
+def test_ranks_that_die_of_a_signal_to_the_job_are_no_failure(runs, spread):
+    runs.script("report(f'rank{RANK}', True); time.sleep(600)")
+    run = spread("n2\nn3\n")
+    runs.value("rank0"), runs.value("rank1")
+    run.process.send_signal(signal.SIGTERM)
+    assert run.status() == 128 + signal.SIGTERM
+    assert "killed by" not in run.errors
+
+
 def test_a_failure_restarts_all_nodes_and_the_last_cause_gives_the_status(runs, spread):
     runs.script(
         """
