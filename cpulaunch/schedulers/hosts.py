@@ -16,7 +16,7 @@ Entry = TypeVar("Entry")
 MAX_HOSTS = 100_000
 MAX_NODE_FILE_BYTES = 32 << 20
 MAX_NODE_FILE_LINES = 2_000_000
-_MAX_LINE_LENGTH = 1 << 20
+_MAX_PARSED_LENGTH = 8 << 20
 _MAX_LIST_LENGTH = 4 << 20
 
 # No leading dash and no shell syntax, since a name becomes an argument of ssh or of a scheduler's launcher.
@@ -116,11 +116,12 @@ def read_node_file(path: str, what: str, parse: Callable[[str, str], Entry]) -> 
     entries: dict[str, Entry | None] = dict.fromkeys(lines)
     if len(entries) > MAX_HOSTS + 1:
         raise UserError(f"the {what} {path!r} has over {MAX_HOSTS:,} different lines; check that it is the right file")
+    if sum(map(len, entries)) > _MAX_PARSED_LENGTH:
+        size = f"{_MAX_PARSED_LENGTH >> 20} MiB"
+        raise UserError(f"the {what} {path!r} has over {size} in different lines; check that it is the right file")
     index = 0
     for line in entries:
         index = lines.index(line, index)
-        if len(line) > _MAX_LINE_LENGTH:
-            raise UserError(f"{path} line {index + 1} is over {_MAX_LINE_LENGTH >> 20} MiB; write one host a line")
         if text := line.partition("#")[0].strip():
             entries[line] = parse(text, f"{path} line {index + 1}")
     found = list(filter(None, map(entries.get, lines)))

@@ -99,6 +99,7 @@ def test_host_files_read_alike_in_every_spelling(tmp_path, content):
         ("n[1-60000]\n" * 3, "more than 100,000 hosts"),
         pytest.param("a\n" * 2_000_001, "over 2,000,000 lines", id="long"),
         pytest.param("".join(f"#{line}\n" for line in range(100_001)), "over 100,000 different", id="varied"),
+        pytest.param("".join(f"n{n}{',' * 10**6}\n" for n in range(9)), "over 8 MiB in different", id="wide"),
         ("a b\n", "line 1: 'b' is not understood"),
         ("a\n-oProxyCommand\n", "line 2: '-oProxyCommand' is not a host name"),
     ],
