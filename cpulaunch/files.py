@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 
 from cpulaunch.errors import UserError
 
 MAX_BYTES = 4 << 20
+
+
+def cache_folder(environ: Mapping[str, str]) -> str:
+    return os.path.join(environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpulaunch")
 
 
 def read_text(path: str | os.PathLike[str], what: str, limit: int = MAX_BYTES) -> str:

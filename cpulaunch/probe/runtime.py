@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from cpulaunch._hook.defaults.tensor_allocator import LIBRARY
-from cpulaunch.files import write_atomically
+from cpulaunch.files import cache_folder, write_atomically
 from cpulaunch.libraries import LIBRARIES, openmp_vendor
 from cpulaunch.model import Runtime
 from cpulaunch.probe.root import Root, mount_of, read_mounts
@@ -150,8 +150,7 @@ def remembered(environ: Mapping[str, str], question: str, files: Sequence[str], 
     # A home is shared by a cluster's nodes, whose kernels and page sizes may differ.
     kernel = os.uname()[2:] if hasattr(os, "uname") else ()
     key = "\n".join([question, *kernel, *map(_stamp, files)])
-    home = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = os.path.join(home, "cpulaunch", f"probe-{zlib.crc32(os.fsencode(key)):08x}.json")
+    path = os.path.join(cache_folder(environ), f"probe-{zlib.crc32(os.fsencode(key)):08x}.json")
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, encoding="utf-8") as file:
         return json.load(file)[key]
     answer = ask()

@@ -9,6 +9,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 
+from cpulaunch.files import cache_folder
 from cpulaunch.probe.root import is_under
 
 INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
@@ -18,11 +19,11 @@ _OWN_PARENT = re.compile(r"\.cache|\.?huggingface|hf|hf.home|hf.cache", re.I)
 
 
 def own_cache(environ: Mapping[str, str]) -> str:
-    return os.path.realpath(os.path.join(environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpulaunch"))
+    return os.path.realpath(cache_folder(environ))
 
 
 def _candidates(environ: Mapping[str, str]) -> Iterator[str]:
-    home = environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.path.dirname(cache_folder(environ))
     yield from (f"{home}/{name}" for name in ("huggingface", "torch/hub", "torch_extensions", "matplotlib"))
     yield from (environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", *BUILD_VARIABLES) if environ.get(name))
     for name, parts in ("HF_HOME", ("hub", "datasets", "modules", "xet")), ("TORCH_HOME", ("hub",)):
