@@ -24,7 +24,7 @@ if platform.machine() == "x86_64":
     }
 # CFLAGS is not read: a cluster's -march=native or -ffast-math would break the library on other nodes.
 FLAGS = "-std=gnu11 -O2 -Wall -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -pipe"
-_ALLOCATOR = "allocator.c"  # a library of its own, since it is loaded before torch and its OpenMP
+_ALLOCATOR = ["allocator.c", "allocator_objects.c"]  # a library of its own, since it is loaded before torch and its OpenMP
 
 
 class BuildFailed(Exception):
@@ -49,9 +49,9 @@ def find_compiler() -> list[str]:
 def build(folder: Path, widths: Mapping[str, str] = WIDTHS, compiler: Sequence[str] = ()) -> list[Path]:
     """Puts the libraries into `folder`: the kernels with each width's flags, and the allocator."""
     command, sources = [*(compiler or find_compiler()), *FLAGS.split()], library.sources()
-    kernels = [name for name in sources if name.endswith(".c") and name != _ALLOCATOR]
+    kernels = [name for name in sources if name.endswith(".c") and name not in _ALLOCATOR]
     recipes = {library.kernels_file(width): (kernels, f"-fopenmp {flags}") for width, flags in widths.items()}
-    recipes["allocator.so"] = [_ALLOCATOR], ""
+    recipes["allocator.so"] = _ALLOCATOR, ""
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
 
         def compiled(target: str, name: str, flags: str) -> str:

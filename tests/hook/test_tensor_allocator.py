@@ -52,6 +52,44 @@ def test_torch_gives_the_same_digits_and_errors_without_page_faults(launch):
     assert faults < 10 < plain_faults
 
 
+OBJECTS = """
+    import ctypes, threading, torch
+    kept = ctypes.c_size_t.in_dll(ctypes.CDLL(None), "cpulaunch_object_bytes")
+    def tensors(count):
+        return [torch.ones(2, requires_grad=True) * n for n in range(count)]
+    seen = [kept.value]
+    thread = threading.Thread(target=tensors, args=[5000])
+    thread.start(), thread.join()
+    seen.append(kept.value)
+    tensors(5000)
+    seen.append(kept.value)
+    mine = tensors(5000)
+    seen.append(kept.value)
+    thread = threading.Thread(target=mine.clear)
+    total = sum(x.sum().item() for x in mine)
+    thread.start(), thread.join()
+    report("seen", [*seen, total])
+"""
+
+
+def test_torchs_objects_are_kept_for_one_thread_within_a_bound(launch):
+    first, after_a_thread, full, reused, total = launch("job.py", script=OBJECTS).succeeds().value("seen")
+    assert after_a_thread == first
+    assert reused < 200_000 < 500_000 < full <= 512 << 10
+    assert total == 5000 * 4999
+
+
+def test_a_jobs_own_operator_new_is_left_in_place(launch, tmp_path):
+    (tmp_path / "own.c").write_text(
+        "#include <stdlib.h>\n"
+        "void *_Znwm(size_t n) { return (char *)malloc(n + 16) + 16; }\n"
+        "void _ZdlPv(char *p) { if (p) free(p - 16); }\n"
+    )
+    subprocess.run(["gcc", "-shared", "-fPIC", "own.c", "-o", "own.so"], cwd=tmp_path, check=True)
+    run = launch("job.py", script=OBJECTS, env={"LD_PRELOAD": str(tmp_path / "own.so")})
+    assert run.succeeds().value("seen") == [0, 0, 0, 0, 5000 * 4999]
+
+
 @pytest.mark.parametrize(
     ("before", "reason"),
     [

@@ -157,6 +157,7 @@ def _install_for_tensors(config: dict[str, Any]) -> None:
 
     def start(torch: Any) -> None:
         if not (obstacle := allocator.obstacle(torch)):
+            allocator.keep_objects()
             _guard(allocator, config["limits"])
         elif is_main():
             notices.tell(f"the tensor allocator is off: {obstacle}")

@@ -53,6 +53,7 @@ class TensorAllocator:
                 return
             library.cpulaunch_prepare(huge_pages)
             self.trim = self.timed_trim = library.cpulaunch_trim
+            self.keep_objects = library.cpulaunch_keep_objects
             self.stay_local, self._allow = library.cpulaunch_stay_local, library.cpulaunch_allow
             self._allow.argtypes, self._allow.restype = [ctypes.c_int64], ctypes.c_int64
             self._calls = (ctypes.c_int64 * 2).in_dll(library, "cpulaunch_calls")
