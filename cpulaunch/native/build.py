@@ -24,7 +24,10 @@ if platform.machine() == "x86_64":
     }
 # CFLAGS is not read: a cluster's -march=native or -ffast-math would break the library on other nodes.
 FLAGS = "-std=gnu11 -O2 -Wall -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -pipe"
-_ALLOCATOR = ["allocator.c", "allocator_objects.c"]  # a library of its own, since it is loaded before torch and its OpenMP
+_ALLOCATOR = [
+    "allocator.c",
+    "allocator_objects.c",
+]  # apart, since it is loaded before torch and its OpenMP
 
 
 class BuildFailed(Exception):

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from cpulaunch._hook.core import patching, torch_internals
+from cpulaunch._hook.core import patching, torch_classes, torch_dispatcher, torch_internals
 from tests.running import CPUS, needs_two_cpus
 
 LIBRARY = """
@@ -90,7 +90,8 @@ def test_a_missing_target_costs_one_line(library, capfd):
 
 
 def test_torch_has_each_private_name():
-    names = [value for name, value in vars(torch_internals).items() if name.isupper() and isinstance(value, str)]
+    constants = vars(torch_internals) | vars(torch_dispatcher) | vars(torch_classes)
+    names = [value for name, value in constants.items() if name.isupper() and isinstance(value, str)]
     assert len(names) > 10
     for name in names:
         importlib.import_module(name.partition(":")[0])

@@ -1,4 +1,4 @@
-"""The only place that names private parts of torch.
+"""With torch_dispatcher.py and torch_classes.py, the only place that names private parts of torch.
 
 A constant is "module:path", for `patch` or `resolve`. A test resolves each, and so fails when torch moves one.
 """
@@ -12,7 +12,6 @@ from .notices import notices
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 
@@ -152,6 +151,9 @@ LOAD_SCRIPT_MODULE = "torch:_C.import_ir_module"
 EXTENSION = "torch:_C"
 DISPATCH_MODES = "torch:_C._len_torch_dispatch_stack"
 INCREMENT_VERSION = "torch.autograd.graph:increment_version"
+FORWARD_AD_LEVEL = "torch.autograd.forward_ad:_current_level"  # -1 outside dual_level()
+BACKWARD_KEEPS_GRAPH = "torch:_C._autograd._get_current_graph_task_keep_graph"
+DISPATCH_KEY = "torch:_C.DispatchKey"
 COMPILER_ERROR = "torch._dynamo.exc:TorchDynamoException"
 
 
@@ -208,130 +210,6 @@ def end_persistent_workers(loader: Any, *, if_unfinished: bool) -> bool:
     return loader._iterator is None
 
 
-# Kernels
-
-IS_JIT_TRACING = "torch:_C._is_tracing"
-WITHOUT_OVERRIDES = "torch:_C.DisableTorchFunction"
-DISPATCH_KEY = "torch:_C.DispatchKey"
-DISPATCH_KEY_SET = "torch:_C.DispatchKeySet"
-HAS_KERNEL = "torch:_C._dispatch_has_kernel_for_dispatch_key"
-KEYS_OF_TENSOR = "torch:_C._dispatch_keys"
-KEYS_OF_THREAD = "torch:_C._dispatch_tls_local_include_set"
-THREAD_HAS_KEY = "torch:_C._dispatch_tls_is_dispatch_key_included"
-FORWARD_AD_LEVEL = "torch.autograd.forward_ad:_current_level"  # -1 outside dual_level()
-SET_FRAME_COMPILER = "torch:_C._dynamo.eval_frame.set_eval_frame"
-ATTENTION_BACKEND = "torch:_fused_sdp_choice"
-CONVOLUTION_BACKEND = "torch:_C._select_conv_backend"  # checks the shapes too
-CONVOLUTION_LAYOUT = "torch:_C._conv_determine_backend_memory_format"
-IS_VIEW = "torch:Tensor._is_view"
-PACKED_PROJECTION = "torch.nn.functional:_in_projection_packed"
-BACKWARD_KEEPS_GRAPH = "torch:_C._autograd._get_current_graph_task_keep_graph"
-GATE_SYMBOLS = (  # in the order of `Torch` in native/gate.c
-    "_ZN3c1010Dispatcher13realSingletonEv",
-    "_ZN3c1010Dispatcher17findSchemaOrThrowEPKcS2_",
-    "_ZNK3c104impl13OperatorEntry20kernelForDispatchKeyENS_11DispatchKeyE",
-    *(f"aoti_torch_get_{what}" for what in ("dtype", "numel", "dim", "strides")),
-)
-
-
-def dispatch_key(name: str) -> Any:
-    return getattr(resolve(DISPATCH_KEY), name)
-
-
-def has_kernel(operator: Any, key: str) -> bool:
-    return bool(resolve(HAS_KERNEL)(operator.name(), dispatch_key(key)))
-
-
-def argument_count(operator: Any) -> int:
-    return len(operator._schema.arguments)
-
-
-def call_kernel(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return operator._op_dk(key, *args, **kwargs)
-
-
-def current_kernel(operator: Any, key: str) -> Callable[..., Any]:
-    """It can still be called when it has been replaced. New in torch 2.9."""
-    kernel, keys = resolve("torch:library").get_kernel(operator, key), resolve(DISPATCH_KEY_SET)(dispatch_key(key))
-    return lambda *args, **kwargs: kernel.call_boxed(keys, *args, **kwargs)
-
-
-def recompute_dispatch_table(operator: Any) -> None:
-    """torch does so whenever a kernel comes or goes."""
-    import warnings
-
-    libraries = resolve("torch:library")
-    library = libraries.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library.impl(operator, libraries.fallthrough_kernel, "CompositeImplicitAutograd")
-    library._destroy()
-
-
-def tracing_test() -> Callable[[Any], bool]:
-    """Whether torch.compile or torch.export traces a call on this tensor, whose sizes must then not be looked at."""
-    thread_has, in_python = resolve(THREAD_HAS_KEY), dispatch_key("PythonDispatcher")
-    return lambda tensor: thread_has(in_python) or is_placeholder(tensor)
-
-
-def tracing_keys() -> int:
-    """The bits of the dispatch keys of such calls. Old releases do not tell them, and get all."""
-    keys = [resolve(DISPATCH_KEY_SET)(dispatch_key(name)) for name in ("Python", "PythonDispatcher")]
-    return int((keys[0] | keys[1]).raw_repr()) if hasattr(keys[0], "raw_repr") else -1
-
-
-def plain_dispatch() -> tuple[Any, Any]:
-    """Two tests: that a tensor, and that this thread, add nothing to how an operator is dispatched.
-
-    Sparse, nested, negated and wrapped tensors do, and so do modes, tracing and functorch.
-    """
-    key, key_set, of_tensor, of_thread = map(resolve, (DISPATCH_KEY, DISPATCH_KEY_SET, KEYS_OF_TENSOR, KEYS_OF_THREAD))
-    plain, none = key_set(key.CPU), int(key.Undefined)
-    for usual in (key.AutogradCPU, key.AutocastCPU, key.ADInplaceOrView, key.BackendSelect):
-        plain = plain | key_set(usual)
-    module, _, level = FORWARD_AD_LEVEL.partition(":")
-    forward_ad = vars(sys.modules[module])
-    if hasattr(plain, "raw_repr"):  # in newer releases, and three times faster
-        unusual = ~plain.raw_repr()
-        return (
-            lambda tensor: not of_tensor(tensor).raw_repr() & unusual,
-            lambda: forward_ad[level] < 0 and not of_thread().raw_repr() & unusual,
-        )
-    return (
-        lambda tensor: int((of_tensor(tensor) - plain).highestPriorityTypeId()) == none,
-        lambda: forward_ad[level] < 0 and int((of_thread() - plain).highestPriorityTypeId()) == none,
-    )
-
-
-def kernel_of(operator: Any, key: str) -> Callable[..., Any]:
-    """Calls the kernel that an operator has for every device, whatever we register for the CPU."""
-    own, thread_has, in_python = dispatch_key(key), resolve(THREAD_HAS_KEY), dispatch_key("PythonDispatcher")
-    elsewhere = dispatch_key("CUDA" if "Explicit" in key else "AutogradCUDA")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        kernel = own
-        if thread_has(in_python):  # torch.compile and torch.export have kernels of their own
-            kernel = operator._dispatch_cache.get(elsewhere) or operator._get_dispatch(elsewhere)
-        return kernel(*args, **kwargs) if callable(kernel) else operator._op_dk(kernel, *args, **kwargs)
-
-    return call
-
-
-def never_compiled(function: Any) -> Any:
-    """torch.compile takes up each Python frame that starts under it, even from C++. Not this one, nor its callees."""
-    set_compiler = resolve(SET_FRAME_COMPILER)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        compiler = set_compiler(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            set_compiler(compiler)
-
-    after_import(SKIP_CODE.partition(":")[0], lambda _: resolve(SKIP_CODE)(call.__code__))
-    return call
-
-
 # Split batches
 
 SAVED_TENSOR_HOOKS = "torch:_C._autograd._top_saved_tensors_default_hooks"
@@ -345,12 +223,12 @@ WITHOUT_TOP_FUNCTION_MODE = "torch.overrides:_pop_mode_temporarily"
 ANY_GLOBAL_HOOK = "torch.nn.modules.module:_has_any_global_hook"
 PROFILING = "torch:_C._autograd._profiler_enabled"
 KEYS_AFTER = "torch:_C._dispatch_keyset_full_after"
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-MODULE_STATE = ("_modules", "_parameters", "_buffers", "_compiled_call_impl", *_MODULE_HOOKS)
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_STATE = ("_modules", "_parameters", "_buffers", "_compiled_call_impl", *MODULE_HOOKS)
 
 
 def has_hooks(module: Any) -> bool:
-    return any(map(vars(module).get, _MODULE_HOOKS))
+    return any(map(vars(module).get, MODULE_HOOKS))
 
 
 def has_gradient_hooks(tensor: Any) -> bool:
@@ -369,12 +247,15 @@ def has_weights(module: Any) -> bool:
     return own or any(has_weights(part) for _, part in state.get("_modules", {}).items() if part is not None)
 
 
+def are_modes_harmless() -> bool:
+    """set_default_device("cpu") adds a function mode that changes nothing."""
+    return all(str(getattr(mode, "device", "")) == "cpu" for mode in resolve(FUNCTION_MODES)())
+
+
 def is_observed() -> bool:
     """Whether something follows this thread's operators or modules, and would miss those of other threads."""
-    # set_default_device("cpu") adds a mode that changes nothing.
-    modes = [mode for mode in resolve(FUNCTION_MODES)() if str(getattr(mode, "device", "")) != "cpu"]
     tests = (DISPATCH_MODES, ANY_GLOBAL_HOOK, PROFILING, IN_FUNCTORCH)
-    return bool(modes) or any(resolve(test)() for test in tests) or resolve(FORWARD_AD_LEVEL) >= 0
+    return not are_modes_harmless() or any(resolve(test)() for test in tests) or resolve(FORWARD_AD_LEVEL) >= 0
 
 
 def use_count(tensor: Any) -> int:
@@ -383,124 +264,3 @@ def use_count(tensor: Any) -> int:
 
 def after_backend_select(keys: Any) -> Any:
     return keys & resolve(KEYS_AFTER)(resolve(DISPATCH_KEY).BackendSelect)
-
-
-# Small steps
-
-IS_SKIPPED_BY_COMPILER = "torch._dynamo.trace_rules:check"
-HAS_FUNCTION_MODE = "torch:_C._is_torch_function_mode_enabled"
-
-
-def address_of(tensor: Any) -> int:
-    """Of its TensorImpl."""
-    return int(tensor._cdata)
-
-
-def negated_view(tensor: Any) -> Any:
-    return tensor._neg_view()
-
-
-def is_profiling() -> bool:
-    autograd = sys.modules["torch.autograd"]
-    return bool(autograd.profiler._is_profiler_enabled or autograd._profiler_enabled())
-
-
-def create_state(optimizer: Any, group: Any) -> None:
-    """As a step begins by doing. The other arguments are lists that it fills."""
-    from inspect import signature
-
-    optimizer._init_group(group, *([] for _ in range(len(signature(optimizer._init_group).parameters) - 1)))
-
-
-def has_torchs_step_parts(optimizer: Any, kind: Any) -> bool:
-    """Whether what the step of the class `kind` calls is still torch's. By module, since torch.compile wraps one."""
-    update = getattr(sys.modules[kind.__module__], kind.__name__.lower())
-    return bool(
-        getattr(optimizer._init_group, "__module__", "") == getattr(update, "__module__", "") == kind.__module__
-    )
-
-
-MODULE_NAMES = (
-    "_parameters",
-    (*_MODULE_HOOKS, "_compiled_call_impl", "forward"),
-)  # its weights, and what alters a call
-THREAD_SYMBOLS = {
-    "keys": "_ZN3c104impl26raw_local_dispatch_key_setE",
-    "saved tensor hooks": "_ZN2at23SavedTensorDefaultHooks13get_tls_stateEv",
-}
-WRAP_SYMBOLS = ("_Z16THPVariable_WrapRKN2at10TensorBaseE", "_Z16THPVariable_WrapN2at10TensorBaseE")  # called alike
-
-
-def global_module_hooks() -> tuple[Any, ...]:
-    return tuple(resolve(f"torch.nn.modules.module:_global{name}") for name in _MODULE_HOOKS)
-
-
-def plain_call_of(kind: Any) -> tuple[Any, ...]:
-    """Owners, names and values of attributes. While they hold, calling such a module runs its hooks and `forward`."""
-    return (kind, "__call__", kind._wrapped_call_impl, kind, "_call_impl", kind._call_impl)
-
-
-def module_walkers(kind: Any) -> tuple[Any, ...]:
-    """What `parameters` calls of the module that it is called on."""
-    return kind.named_parameters, kind._named_members
-
-
-def parameters_of(module: Any) -> Any:
-    return module._parameters
-
-
-def skipped_by_compiler(function: Any) -> Any:
-    """torch.compile starts no graph at its frame. Unlike `never_compiled` this costs nothing, and spares no callee."""
-    after_import(SKIP_CODE.partition(":")[0], lambda _: resolve(SKIP_CODE)(function.__code__))
-    return function
-
-
-def bare_apply(function: Any, backward: Callable[..., Any]) -> Any:
-    """An autograd.Function's `apply` without the Python that serves functorch. The engine calls `backward` directly."""
-    function._backward_cls.apply = backward
-    return super(resolve("torch.autograd:Function"), function).apply
-
-
-def runs_any(nodes: Any) -> bool:
-    """Whether the current backward pass goes on to any of these nodes."""
-    try:
-        return any(map(resolve(WILL_RUN_NODE), filter(None, nodes)))
-    except RuntimeError:  # one is a leaf whose gradient `autograd.grad` returns
-        return True
-
-
-def skip_range(record: Any) -> None:
-    """For a record_function that was not entered."""
-    record.run_callbacks_on_exit = False
-
-
-def validates(distribution: Any) -> bool:
-    return bool(distribution._validate_args)
-
-
-def shape_of_a_sample(distribution: Any) -> Any:
-    return distribution._batch_shape + distribution._event_shape
-
-
-def init_unvalidated(init: Any, distribution: Any, shapes: tuple[Any, Any], validate_args: Any) -> None:
-    """Runs Distribution's `init` without its checks, but leaves them on for the samples."""
-    state = vars(distribution)
-    own = state.get("_validate_args") if validate_args is None else validate_args
-    init(distribution, *shapes, False)
-    state["_validate_args"] = own
-    if own is None:
-        del state["_validate_args"]
-
-
-def init_categorical(kind: Any, distribution: Any, normalized: Any, validate_args: Any) -> None:
-    distribution.logits = distribution._param = normalized
-    distribution._num_events = (shape := normalized.shape)[-1]
-    super(kind, distribution).__init__(shape[:-1], validate_args=validate_args)
-
-
-VALIDATE_SAMPLE = "torch.distributions.distribution:Distribution._validate_sample"
-
-
-def validate_sample(distribution: Any, value: Any) -> None:
-    if distribution._validate_args:
-        distribution._validate_sample(value)

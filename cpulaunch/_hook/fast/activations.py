@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..core.torch_internals import never_compiled
+from ..core.torch_dispatcher import never_compiled
 from . import native
 from .grids import smallest
 from .operators import ordinary, ordinary_backward, replace_composite, replace_kernel

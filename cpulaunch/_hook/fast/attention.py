@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.patching import patch
-from ..core.torch_internals import ATTENTION_BACKEND, PACKED_PROJECTION, never_compiled, resolve
+from ..core.torch_dispatcher import ATTENTION_BACKEND, PACKED_PROJECTION, never_compiled
+from ..core.torch_internals import resolve
 from . import dropout, native, streams, timing
 from .operators import (
     flags,

@@ -19,7 +19,8 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from ..core.patching import patch
-from ..core.torch_internals import FETCH_BY_INDEX, never_compiled
+from ..core.torch_dispatcher import never_compiled
+from ..core.torch_internals import FETCH_BY_INDEX
 from . import handles
 from .operators import ordinary, ran
 

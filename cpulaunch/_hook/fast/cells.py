@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import torch_internals as internals
+from ..core import torch_classes as classes
 from . import programs
 from .expressions import Expression
 from .operators import ran
@@ -32,7 +32,7 @@ def _step(self: Any, input: Any, hx: Any = None) -> Any:
     if kind not in _GATES or type(input) is not torch.Tensor or input.dtype is not torch.float32 or input.dim() > 2:
         return NotImplemented
     try:
-        weights = _weights_of(internals.parameters_of(self))
+        weights = _weights_of(classes.parameters_of(self))
     except KeyError:  # pruning and weight dropout compute one
         return NotImplemented
     is_lstm, has_bias = kind is nn.LSTMCell, weights[1] is not None
@@ -79,7 +79,7 @@ def _programs(kind: Any, width: int, hidden: int, has_bias: bool, nonlinearity: 
 def samples() -> list[tuple[Any, tuple[Any, ...]]]:
     def two_steps(kind: Any, x: Any, *weights: Any) -> Any:
         cell = kind(5, 18)
-        internals.parameters_of(cell).update(zip(_WEIGHTS, weights))
+        classes.parameters_of(cell).update(zip(_WEIGHTS, weights))
         return cell(x, cell(x))
 
     def inputs(wide: int) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..core.patching import patch
-from ..core.torch_internals import mark_written, never_compiled
+from ..core.torch_dispatcher import never_compiled
+from ..core.torch_internals import mark_written
 from . import handles, native
 from .operators import ran
 

@@ -15,7 +15,7 @@ import torch
 from torch.distributions import Categorical, Distribution, Normal, constraints
 from torch.distributions.utils import lazy_property
 
-from ..core import torch_internals as internals
+from ..core import torch_classes as classes
 from . import handles, programs
 from .expressions import Expression
 from .operators import ran
@@ -45,7 +45,7 @@ def install() -> None:
     programs.connect()
     _all_within = handles.builtin("all_within", handles.constant("dtype_int64"))
     shortcut("torch.distributions.distribution:Distribution.__init__", _init)
-    shortcut(internals.VALIDATE_SAMPLE, _validate_sample)
+    shortcut(classes.VALIDATE_SAMPLE, _validate_sample)
     shortcut("torch.distributions.categorical:Categorical.__init__", _categorical)
     shortcut("torch.distributions.categorical:Categorical.entropy", _entropy)
     shortcut("torch.distributions.categorical:Categorical.log_prob", _log_mass)
@@ -72,18 +72,18 @@ def _is_lazy(kind: type, name: str) -> bool:
 
 def _init(self: Any, batch_shape: Any = _SCALAR, event_shape: Any = _SCALAR, validate_args: Any = None) -> Any:
     state, table = vars(self), type(self).arg_constraints
-    validates = internals.validates(self) if validate_args is None else validate_args
+    validates = classes.validates(self) if validate_args is None else validate_args
     if not validates or type(table) is not dict or "arg_constraints" in state:
         return NotImplemented
     for name, constraint in table.items():
         if not (_holds(constraint, state[name]) if name in state else _is_lazy(self.__class__, name)):
             return NotImplemented
     ran["distributions"] += 1
-    return internals.init_unvalidated(_torchs_init, self, (batch_shape, event_shape), validate_args)
+    return classes.init_unvalidated(_torchs_init, self, (batch_shape, event_shape), validate_args)
 
 
 def _validate_sample(self: Any, value: Any) -> Any:
-    if type(value) is not torch.Tensor or value.shape != internals.shape_of_a_sample(self):
+    if type(value) is not torch.Tensor or value.shape != classes.shape_of_a_sample(self):
         return NotImplemented
     try:
         return None if _holds(self.support, value) else NotImplemented
@@ -125,7 +125,7 @@ def _log_density_of(e: Expression, value: int) -> int:
 def _categorical(self: Any, probs: Any = None, logits: Any = None, validate_args: Any = None) -> Any:
     if probs is not None or (normalized := _computed(_normalized, logits)) is NotImplemented:
         return NotImplemented
-    return internals.init_categorical(Categorical, self, normalized, validate_args)
+    return classes.init_categorical(Categorical, self, normalized, validate_args)
 
 
 def _entropy(self: Any) -> Any:
@@ -137,7 +137,7 @@ def _entropy(self: Any) -> Any:
 def _log_mass(self: Any, value: Any) -> Any:
     if type(self) is not Categorical or type(value) is not torch.Tensor or value.dtype is not torch.int64:
         return NotImplemented
-    internals.validate_sample(self, value)
+    classes.validate_sample(self, value)
     logits = self.logits
     if type(logits) is not torch.Tensor or value.shape != logits.shape[:-1]:
         return NotImplemented
@@ -159,7 +159,7 @@ def _log_density(self: Any, value: Any) -> Any:
         or (result := _computed(_log_density_of, value, self.loc, self.scale)) is NotImplemented
     ):
         return NotImplemented
-    internals.validate_sample(self, value)
+    classes.validate_sample(self, value)
     return result
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..core import torch_classes as classes
 from ..core import torch_internals as internals
 from . import native
 
@@ -34,33 +35,33 @@ def connect() -> None:
     global _unobserved
     library = ctypes.CDLL(internals.resolve(internals.EXTENSION).__file__, os.RTLD_NOLOAD)
     module, _, level = internals.FORWARD_AD_LEVEL.partition(":")
-    _kept.extend((library, level, symbol := ctypes.create_string_buffer(internals.THREAD_SYMBOLS["keys"].encode())))
+    _kept.extend((library, level, symbol := ctypes.create_string_buffer(classes.THREAD_SYMBOLS["keys"].encode())))
     with torch.inference_mode(False):
         plain, other, negated = (torch.zeros(size, dtype=torch.float32, device="cpu") for size in (3, 5, 7))
-        negated = internals.negated_view(negated)
+        negated = classes.negated_view(negated)
     with torch.inference_mode():
         inference = plain.clone()
-        thread_keys = _words(native.address_in_torch(internals.THREAD_SYMBOLS["keys"]), 2)
+        thread_keys = _words(native.address_in_torch(classes.THREAD_SYMBOLS["keys"]), 2)
         inference_thread_keys = tuple(thread_keys)
-    words = [_words(internals.address_of(x), _MOST_WORDS) for x in (plain, other, negated, inference)]
+    words = [_words(classes.address_of(x), _MOST_WORDS) for x in (plain, other, negated, inference)]
     keys = next(at for at in range(_MOST_WORDS) if _are_keys(*(each[at] for each in words)))
     found = native.Handles(
         tensor_class=id(torch.Tensor),
         parameter_class=id(torch.nn.Parameter),
-        handle_offset=8 * list(_words(id(plain), torch.Tensor.__basicsize__ // 8)).index(internals.address_of(plain)),
+        handle_offset=8 * list(_words(id(plain), torch.Tensor.__basicsize__ // 8)).index(classes.address_of(plain)),
         keys_offset=8 * keys,
         plain_keys=words[0][keys],
         inference_keys=words[3][keys],
         **{name: constant(f"dtype_{name}") for name in ("float32", "float64")},
         **{name: native.address_in_torch(f"aoti_torch_{name}") for name in _FUNCTIONS},
         cpu=constant("device_type_cpu"),
-        wrap=native.address_in_torch(next(name for name in internals.WRAP_SYMBOLS if hasattr(library, name))),
-        saved_tensor_hooks=native.address_in_torch(internals.THREAD_SYMBOLS["saved tensor hooks"]),
+        wrap=native.address_in_torch(next(name for name in classes.WRAP_SYMBOLS if hasattr(library, name))),
+        saved_tensor_hooks=native.address_in_torch(classes.THREAD_SYMBOLS["saved tensor hooks"]),
         library=library._handle,
         thread_keys=ctypes.addressof(symbol),
         inference_thread_keys=inference_thread_keys,
-        has_function_mode=id(internals.resolve(internals.HAS_FUNCTION_MODE)),
-        are_modes_harmless=id(_are_modes_harmless),
+        has_function_mode=id(internals.resolve(classes.HAS_FUNCTION_MODE)),
+        are_modes_harmless=id(internals.are_modes_harmless),
         forward_ad=id(vars(sys.modules[module])),
         level=id(level),
     )
@@ -81,11 +82,6 @@ def constant(name: str) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int32)(native.address_in_torch(f"aoti_torch_{name}"))()
 
 
-def _are_modes_harmless() -> bool:
-    """set_default_device("cpu") adds a mode that changes nothing."""
-    return all(str(getattr(mode, "device", "")) == "cpu" for mode in internals.resolve(internals.FUNCTION_MODES)())
-
-
 class _Definition(ctypes.Structure):
     """Python's PyMethodDef."""
 
@@ -100,7 +96,7 @@ def builtin(name: str, bound: Any = None) -> Any:
     return make(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), bound, None)
 
 
-@internals.skipped_by_compiler
+@classes.skipped_by_compiler
 def unobserved() -> bool:
     """Whether nothing traces, transforms or follows this thread's calls of torch."""
     return not _is_compiling() and _unobserved()

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from ..core import torch_classes as classes
 from ..core import torch_internals as internals
 from . import handles
 from .operators import ran
 from .shortcuts import shortcut
 
 _TORCHS_OWN = ("Optimizer.", "enumerate(DataLoader)")
-_WALKERS = internals.module_walkers(torch.nn.Module)
+_WALKERS = classes.module_walkers(torch.nn.Module)
 _named_modules = torch.nn.Module.named_modules
 
 
@@ -25,15 +26,15 @@ def install() -> None:
 
 
 def _enter(self: Any) -> Any:
-    if not str(self.name).startswith(_TORCHS_OWN) or internals.is_profiling():
+    if not str(self.name).startswith(_TORCHS_OWN) or classes.is_profiling():
         return NotImplemented
-    internals.skip_range(self)
+    classes.skip_range(self)
     ran["loops"] += 1
     return self
 
 
 def _parameters(self: Any, recurse: bool = True) -> Any:
-    if not recurse or internals.module_walkers(type(self)) != _WALKERS or "named_parameters" in vars(self):
+    if not recurse or classes.module_walkers(type(self)) != _WALKERS or "named_parameters" in vars(self):
         return NotImplemented
     ran["loops"] += 1
     return _walk(self)

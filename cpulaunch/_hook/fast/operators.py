@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core import torch_dispatcher as dispatcher
 from ..core import torch_internals as internals
 from ..core.notices import first_line, notices
 from ..core.patching import override_operator
@@ -31,8 +32,8 @@ _ORIGINALS = {
 }
 # What a release of torch that we have not seen, or arguments that torch would refuse, may cause in our Python.
 _OUR_ERRORS = (AttributeError, TypeError, LookupError, ZeroDivisionError, ctypes.ArgumentError)
-_is_jit_tracing = internals.resolve(internals.IS_JIT_TRACING)
-_has_plain_keys, _is_plain_thread = internals.plain_dispatch()
+_is_jit_tracing = internals.resolve(dispatcher.IS_JIT_TRACING)
+_has_plain_keys, _is_plain_thread = dispatcher.plain_dispatch()
 
 
 class _Offer(NamedTuple):
@@ -49,20 +50,20 @@ class _Offer(NamedTuple):
 class _Kernel:
     def __init__(self, name: str, key: str) -> None:
         operator = _operator(name)
-        original = next(each for each in _ORIGINALS[key] if internals.has_kernel(operator, each))
+        original = next(each for each in _ORIGINALS[key] if dispatcher.has_kernel(operator, each))
         if (key, original) == (_BELOW, _IMPLICIT) and (name, _AT_AUTOGRAD) not in kernels:
             raise ValueError(f"{name} would lose its derivative, which comes from the operators that it calls")
         self.offers: list[_Offer] = []
         self._name, self._at_autograd, self._gate = name, key == _AT_AUTOGRAD, None
         self._is_traced, self._without_overrides = (
-            internals.tracing_test(),
-            internals.resolve(internals.WITHOUT_OVERRIDES),
+            dispatcher.tracing_test(),
+            internals.resolve(dispatcher.WITHOUT_OVERRIDES),
         )
         if key != original:
-            self.own = internals.kernel_of(operator, original)
+            self.own = dispatcher.kernel_of(operator, original)
         elif not gated:
-            self.own = internals.current_kernel(operator, key)
-        register = partial(override_operator, "fast", name, key, internals.never_compiled(self._call))
+            self.own = dispatcher.current_kernel(operator, key)
+        register = partial(override_operator, "fast", name, key, dispatcher.never_compiled(self._call))
         if gated:
             self._gate = Gate(operator, key, original, register)
             if key == original:
@@ -79,7 +80,9 @@ class _Kernel:
                 sizes, alone = zip(*((each.smallest, each.smallest_alone) for each in offers if dtype in each.dtypes))
                 smallest[dtype] = (min(sizes), min(alone)) if alike else (1, 0)
             only_strided = alike and all(each.only_strided for each in offers)
-            self._gate.let_through(offer.argument, smallest, only_strided, internals.tracing_keys() * self._at_autograd)
+            self._gate.let_through(
+                offer.argument, smallest, only_strided, dispatcher.tracing_keys() * self._at_autograd
+            )
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass and a function mode have had their turn, and must not see the operators that ours are made of.

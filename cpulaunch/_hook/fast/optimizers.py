@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core import torch_classes as classes
+from ..core import torch_dispatcher as dispatcher
 from ..core import torch_internals as internals
 from ..core.patching import patch
 from . import handles, native
@@ -67,7 +69,7 @@ def _stepping(inner: Any, kind: Any, rule: _Rule) -> Any:
     if getattr(inner, "hooked", False):  # torch puts the hooks around a class's step when it makes the first instance
         return kind.profile_hook_step(_stepping(inner.__wrapped__, kind, rule))
     updater = _Updater(kind, rule, inner)
-    update = internals.never_compiled(updater.update)
+    update = dispatcher.never_compiled(updater.update)
 
     def step(self: Any, closure: Any = None) -> Any:
         if not (handles.unobserved() and updater.understands(self)):
@@ -96,7 +98,7 @@ class _Updater:
     def understands(self, optimizer: Any) -> bool:
         """Not where a subclass or the script has replaced a part of the step, or a GradScaler takes part in it."""
         unscales = "found_inf" in vars(optimizer) or "grad_scale" in vars(optimizer)
-        same = internals.has_torchs_step_parts(optimizer, self._kind)
+        same = classes.has_torchs_step_parts(optimizer, self._kind)
         return same and not unscales and not optimizer.defaults.get("differentiable")
 
     def update(self, optimizer: Any, group: Group) -> None:
@@ -111,7 +113,7 @@ class _Updater:
         run = partial(_run, options, lr, keys, optimizer.state)
         if not run(group["params"]):
             if keys and not all(optimizer.state.get(each) for each in group["params"] if each.grad is not None):
-                internals.create_state(optimizer, group)
+                classes.create_state(optimizer, group)
             taken: dict[bool, list[Any]] = {False: [], True: []}
             for parameter in group["params"]:
                 taken[run([parameter], dry_run=True)].append(parameter)
@@ -145,7 +147,7 @@ def _run(options: Any, lr: float, keys: tuple[str, ...], states: Any, among: Any
             if keys:
                 state += map(states[parameter].get, keys)
     arguments = options, lr, parameters, gradients, state
-    if parameters and not dry_run and internals.is_profiling() and native.optimizer_update(*arguments, True):
+    if parameters and not dry_run and classes.is_profiling() and native.optimizer_update(*arguments, True):
         with torch.profiler.record_function("cpulaunch::fused_update"):
             native.optimizer_update(*arguments, False)
     elif not native.optimizer_update(*arguments, dry_run):
@@ -158,7 +160,7 @@ def _run(options: Any, lr: float, keys: tuple[str, ...], states: Any, among: Any
 
 def _zeroing(inner: Any) -> Any:
     def zero_grad(self: Any, set_to_none: bool = True) -> Any:
-        if not set_to_none or not handles.unobserved() or internals.is_profiling():
+        if not set_to_none or not handles.unobserved() or classes.is_profiling():
             return inner(self, set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..core import torch_internals as internals
+from ..core import torch_classes as classes
+from ..core import torch_dispatcher as dispatcher
 from . import handles, native
 from .expressions import ABSENT, BATCH, OPERATIONS, Expression
 
@@ -35,7 +36,7 @@ def connect() -> tuple[Any, ...]:
     """Returns what the builtins of nodes.h are bound to."""
     global run, _backward
     handles.connect()
-    bound = (internals.bare_apply(Fused, _quick_backward), "requires_grad")
+    bound = (classes.bare_apply(Fused, _quick_backward), "requires_grad")
     run, _backward = handles.builtin("node_run", bound), handles.builtin("node_backward", bound)
     return bound
 
@@ -64,7 +65,7 @@ class Program(dict[bytes, tuple[Any, ...]]):
             for value, x in results
         ]
 
-    @internals.never_compiled
+    @dispatcher.never_compiled
     def __missing__(self, wanted: bytes) -> tuple[Any, ...]:
         variant = _Variant(self, list(compress(self.inputs, wanted)))
         tensors = self.inputs + variant.outputs
@@ -99,7 +100,7 @@ class _Variant(dict[Any, tuple[Any, ...]]):
         self._padded = program.padded | {value for value in self.outputs[len(program.results) :] if pads}
         self.code = _compiled(self._expression, self._inputs, self.outputs, self._padded, program.most_rows)
 
-    @internals.never_compiled
+    @dispatcher.never_compiled
     def __missing__(self, key: Any) -> tuple[Any, ...]:
         """The key says which outputs have a gradient. Inside a tuple, it leaves out the gradients of the weights."""
         given, skipped = (key[0], list(compress(self._inputs, self.are_weights))) if type(key) is tuple else (key, [])
@@ -116,7 +117,7 @@ class _Variant(dict[Any, tuple[Any, ...]]):
 
 class Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    @internals.skipped_by_compiler
+    @classes.skipped_by_compiler
     def forward(context: Any, computed: tuple[Any, ...], *inputs: Any) -> Any:
         context.run, outputs, saved, constants = computed
         context.set_materialize_grads(False)
@@ -130,7 +131,7 @@ class Fused(torch.autograd.Function):  # type: ignore[misc]
         return _any_backward(context, context.saved_tensors, gradients)
 
 
-@internals.skipped_by_compiler
+@classes.skipped_by_compiler
 def _quick_backward(context: Any, *gradients: Any) -> Any:
     saved = context.saved_tensors
     return _backward(context.run, saved, gradients) or _never_compiled_backward(context, saved, gradients)
@@ -140,7 +141,7 @@ def _any_backward(context: Any, saved: tuple[Any, ...], gradients: tuple[Any, ..
     variant, batch = context.run
     given = bytes(gradient is not None for gradient in gradients)
     # As in `autograd.grad(output, x, create_graph=True)`.
-    skips_weights = not internals.runs_any(node for node, _ in compress(context.next_functions, variant.are_weights))
+    skips_weights = not classes.runs_any(node for node, _ in compress(context.next_functions, variant.are_weights))
     program, sources, places = variant[(given,) if skips_weights else given]
     inputs = list(map((saved + gradients).__getitem__, sources))
     results = None
@@ -151,7 +152,7 @@ def _any_backward(context: Any, saved: tuple[Any, ...], gradients: tuple[Any, ..
     return tuple(map([*results, None].__getitem__, places))
 
 
-_never_compiled_backward = internals.never_compiled(_any_backward)
+_never_compiled_backward = dispatcher.never_compiled(_any_backward)
 
 
 def _compiled(expression: Expression, inputs: list[int], outputs: list[int], padded: set[int], most_rows: int) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.torch_internals import never_compiled
+from ..core.torch_dispatcher import never_compiled
 from . import native, packing, timing
 from .operators import gradients_of, ordinary, ordinary_backward, replace_composite, torchs_own
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..core import torch_internals as internals
+from ..core import torch_classes as classes
 from . import handles, programs
 from .expressions import Expression
 from .operators import ran
@@ -72,12 +72,12 @@ def install() -> None:
         kind: (_guards(kind, owner, name), options, ()) for kind, (owner, name, options, *_) in _ACTIVATIONS.items()
     }
     kinds[nn.Linear] = _guards(nn.Linear, functional, "linear"), ("in_features", "out_features"), ("weight", "bias")
-    hooks = internals.global_module_hooks()
-    _run = handles.builtin("sequential_run", (kinds, _programs, hooks, "__dict__", *internals.MODULE_NAMES, nodes))
+    hooks = classes.global_module_hooks()
+    _run = handles.builtin("sequential_run", (kinds, _programs, hooks, "__dict__", *classes.MODULE_NAMES, nodes))
 
 
 def _guards(kind: Any, owner: Any, name: str) -> tuple[Any, ...]:
-    return (kind, "forward", kind.forward, owner, name, getattr(owner, name), *internals.plain_call_of(kind))
+    return (kind, "forward", kind.forward, owner, name, getattr(owner, name), *classes.plain_call_of(kind))
 
 
 def _in_runs(self: Any, input: Any) -> Any:
@@ -106,7 +106,7 @@ def _alone(self: Any, input: Any) -> Any:
     if (result := _run([self], input)) is not None:
         ran["sequential"] += 1
         return result
-    state, own = vars(self), internals.parameters_of(self)
+    state, own = vars(self), classes.parameters_of(self)
     if "weight" in state or "bias" in state or "weight" not in own or "bias" not in own:
         return NotImplemented
     return functional.linear(input, own["weight"], own["bias"])  # sparing Module.__getattr__ pays for having asked
@@ -142,7 +142,7 @@ def samples() -> list[tuple[Any, tuple[Any, ...]]]:
     def network(x: Any, *weights: Any) -> Any:
         layers = [nn.Linear(*reversed(weight.shape)) for weight in weights[::2]]
         for layer, weight, bias in zip(layers, weights[::2], weights[1::2]):
-            internals.parameters_of(layer).update(weight=weight, bias=bias)
+            classes.parameters_of(layer).update(weight=weight, bias=bias)
         y = nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.ReLU(), layers[2])(x)
         return y, *torch.autograd.grad(y.square().sum(), x, create_graph=True)
 

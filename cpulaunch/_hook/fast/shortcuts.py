@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ..core.patching import patch
-from ..core.torch_internals import IS_SKIPPED_BY_COMPILER, compiled_frames_test, skipped_by_compiler
+from ..core.torch_classes import IS_SKIPPED_BY_COMPILER, skipped_by_compiler
+from ..core.torch_internals import compiled_frames_test
 from . import handles
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..core.torch_internals import BACKWARD_KEEPS_GRAPH, never_compiled, resolve
+from ..core.torch_dispatcher import never_compiled
+from ..core.torch_internals import BACKWARD_KEEPS_GRAPH, resolve
 from . import native
 from .operators import ordinary, ordinary_backward, replace_composite, replace_kernel
 

@@ -68,7 +68,7 @@ def test_a_wrong_kernel_a_crash_and_a_moved_name_each_cost_one_family(copy, tmp_
 
 
 def test_where_torchs_layout_has_changed_the_kernels_run_without_gates(copy):
-    copy.edit("core/torch_internals.py", '("dtype", "numel", "dim"', '("numel", "strides", "dim"')
+    copy.edit("core/torch_dispatcher.py", '("dtype", "numel", "dim"', '("numel", "strides", "dim"')
     run = copy(*FLAGS, "job.py", script=TRAINS).succeeds()
     assert run.value("ran") == ["dropout", "gelu", "softmax", "transposes"] and "goes on without gates," in run.err
 

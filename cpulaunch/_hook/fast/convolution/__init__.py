@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ...core import torch_dispatcher as dispatcher
 from ...core import torch_internals as internals
 from .. import native, timing
 from ..operators import replace_kernel, torchs_own
@@ -34,7 +35,7 @@ def _is_learned(weight: Any) -> bool:
 
     A weight that is computed from others needs a gradient only outside no_grad, and so never counts.
     """
-    is_view = internals.resolve(internals.IS_VIEW)
+    is_view = internals.resolve(dispatcher.IS_VIEW)
     return weight.requires_grad and weight.is_leaf and not is_view(weight) and _looks_random(weight)
 
 

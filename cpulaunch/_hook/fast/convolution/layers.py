@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core import torch_dispatcher as dispatcher
 from ...core import torch_internals as internals
 from .. import native
 from ..operators import flags
@@ -137,11 +138,11 @@ def _layout_of(x: Any, weight: Any, options: Sequence[Any]) -> Any:
     if x.dim() not in (3, 4, 5) or not (x.numel() and weight.numel()):
         return None
     try:
-        backend = internals.resolve(internals.CONVOLUTION_BACKEND)(x, weight, None, *options)
+        backend = internals.resolve(dispatcher.CONVOLUTION_BACKEND)(x, weight, None, *options)
     except RuntimeError:
         return None
     if x.dim() > 3:
-        return internals.resolve(internals.CONVOLUTION_LAYOUT)(x, weight, backend)
+        return internals.resolve(dispatcher.CONVOLUTION_LAYOUT)(x, weight, backend)
     # torch makes a sequence contiguous, and then sees an image of one row.
-    layout = internals.resolve(internals.CONVOLUTION_LAYOUT)(x.contiguous().unsqueeze(2), weight.unsqueeze(2), backend)
+    layout = internals.resolve(dispatcher.CONVOLUTION_LAYOUT)(x.contiguous().unsqueeze(2), weight.unsqueeze(2), backend)
     return layout if layout is torch.contiguous_format else None
