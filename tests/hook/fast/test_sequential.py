@@ -289,10 +289,11 @@ def test_nothing_is_kept():
                 with torch.no_grad():
                     model(x), model(x[:0])
             gc.collect()
+            sys._clear_type_cache()  # it keeps the names that torch looks up, in the place of Nones
             return sys.getrefcount(x), sys.getrefcount(model[0].weight), sys.getrefcount(None), sys.getallocatedblocks()
 
         before, after = use(100), use(100)
-        assert after[:2] == before[:2] and abs(after[2] - before[2]) < 100 and after[3] - before[3] < 400
+        assert after[:2] == before[:2] and abs(after[2] - before[2]) < 100 and after[3] - before[3] < 100
         weight = weakref.ref(model[0].weight)
         model = None
         assert weight() is None
