@@ -292,8 +292,9 @@ def test_nothing_is_kept():
             sys._clear_type_cache()  # it keeps the names that torch looks up, in the place of Nones
             return sys.getrefcount(x), sys.getrefcount(model[0].weight), sys.getrefcount(None), sys.getallocatedblocks()
 
-        before, after = use(100), use(100)
-        assert after[:2] == before[:2] and abs(after[2] - before[2]) < 100 and after[3] - before[3] < 100
+        counts = torch.tensor([use(100) for _ in range(5)])
+        # A leak shows in every round. The garbage of earlier tests can take a few to go.
+        assert counts.diff(dim=0).abs().amin(0).lt(torch.tensor([1, 1, 50, 50])).all(), counts
         weight = weakref.ref(model[0].weight)
         model = None
         assert weight() is None
