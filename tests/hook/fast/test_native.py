@@ -111,7 +111,8 @@ def test_threads_at_once_and_a_forked_worker_get_the_same_numbers():
         with threads(2), ThreadPoolExecutor(2) as pool:
             for got in [*pool.map(step, range(4)), step()]:
                 support.assert_close(torch.from_numpy(got), expected)
-        worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-        worker.start()
-        worker.join()
+            # While the pool's threads live: one that is ending holds a lock of MKL's, which a child would never get.
+            worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+            worker.start()
+            worker.join()
     assert worker.exitcode == 0 and set(calls) > {"rnn", "dropout", "gelu", "attention"}
