@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #define VISIBLE __attribute__((visibility("default")))
@@ -79,7 +80,7 @@ static void *(*_Atomic torchs_alloc)(size_t);
 static void (*_Atomic torchs_free)(void *);
 // Until the first allowance: how often torch has come here to allocate, and to free.
 VISIBLE _Atomic int64_t cpulaunch_calls[2];
-static atomic_bool started;
+static _Atomic int64_t allowed_at;  // in microseconds; 0 before the first allowance
 
 static bool try_lock(Arena *arena) { return !atomic_exchange_explicit(&arena->locked, true, memory_order_acquire); }
 static void unlock(Arena *arena) { atomic_store_explicit(&arena->locked, false, memory_order_release); }
@@ -289,6 +290,12 @@ static void give_back(Arena *arena, Heap *heap, Block *block) {
 
 // What the hook calls
 
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
 // Gives back all that is kept.
 VISIBLE void cpulaunch_trim(void) {
     for (Arena *arena = arenas; arena < arenas + ARENAS; arena++) lock(arena), shrink(arena, 0), unlock(arena);
@@ -297,10 +304,18 @@ VISIBLE void cpulaunch_trim(void) {
 // Lets the arenas grow by so many bytes. Past that, or at 0, tensors are left to torch until the next call.
 // Returns what was left of the last allowance.
 VISIBLE int64_t cpulaunch_allow(int64_t bytes) {
-    started = true;
+    allowed_at = microseconds();
     int64_t left = atomic_exchange(&allowance, bytes);
     if (left > 0 && bytes <= 0) cpulaunch_trim();
     return left;
+}
+
+// For a timer that runs out when the hook has not looked at the memory for too long. It also runs out while the
+// process is stopped, so the hook first gets a moment in which no job could use up the allowance.
+VISIBLE void cpulaunch_trim_if_unwatched(void) {
+    int64_t grace = MIN(MAX(allowance / 20000, 0), 500000);
+    usleep(grace);
+    if (microseconds() - allowed_at > 2 * grace) cpulaunch_trim();
 }
 
 // Gives back what has not been needed since the last call.
@@ -380,7 +395,7 @@ void *alloc_cpu(size_t bytes) {
     Block *block = try_to_take(bytes);
     if (block) return block + 1;
     if (!torchs_alloc) find_torchs_own();
-    if (!started) cpulaunch_calls[0]++;
+    if (!allowed_at) cpulaunch_calls[0]++;
     return torchs_alloc(bytes);  // which throws torch's errors
 }
 
@@ -396,6 +411,6 @@ void free_cpu(void *data) {
         }
     }
     if (!torchs_free) find_torchs_own();
-    if (!started) cpulaunch_calls[1]++;
+    if (!allowed_at) cpulaunch_calls[1]++;
     torchs_free(data);
 }

@@ -52,6 +52,21 @@ def test_torch_gives_the_same_digits_and_errors_without_page_faults(launch):
     assert faults < 10 < plain_faults
 
 
+def test_what_is_kept_outlasts_a_stop(launch):
+    script = """
+        import resource, torch
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(10 << 20)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        for _ in range(5):
+            faults()
+        os.system(f"kill -STOP {os.getpid()}; sleep 3.2; kill -CONT {os.getpid()}; sleep 1")
+        report("faults", faults())
+    """
+    assert launch("--no-huge-pages", "job.py", script=script).succeeds().value("faults") < 1000
+
+
 OBJECTS = """
     import ctypes, threading, torch
     kept = ctypes.c_size_t.in_dll(ctypes.CDLL(None), "cpulaunch_object_bytes")

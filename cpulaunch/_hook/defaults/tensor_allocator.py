@@ -52,7 +52,7 @@ class TensorAllocator:
                 self._obstacle = str(error)
                 return
             library.cpulaunch_prepare(huge_pages)
-            self.trim = self.timed_trim = library.cpulaunch_trim
+            self.trim, self.timed_trim = library.cpulaunch_trim, library.cpulaunch_trim_if_unwatched
             self.keep_objects = library.cpulaunch_keep_objects
             self.stay_local, self._allow = library.cpulaunch_stay_local, library.cpulaunch_allow
             self._allow.argtypes, self._allow.restype = [ctypes.c_int64], ctypes.c_int64
