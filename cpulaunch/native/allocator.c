@@ -65,6 +65,7 @@ typedef struct {
     _Alignas(ALIGNMENT) atomic_bool locked;
     size_t live, resident;  // bytes
     size_t peak, trough;    // of `live`, since the last decay
+    size_t earlier_bound;   // from the period before, which holds until a step has shown its peak again
     uint8_t history[CLASSES];
     Heap heaps[2];  // small, large
 } Arena;
@@ -192,12 +193,14 @@ static void shrink(Arena *arena, size_t target) {
 }
 
 // An arena holds its recent peak, and for the gaps between blocks a quarter of what comes and goes.
+static size_t slack_of(const Arena *arena) { return MAX((arena->peak - arena->trough) / 4, (size_t)LEAST_SLACK); }
+
 static void enforce_bound(Arena *arena) {
-    size_t slack = MAX((arena->peak - arena->trough) / 4, (size_t)LEAST_SLACK);
-    if (arena->resident <= arena->peak + slack) return;
-    shrink(arena, arena->peak + slack - slack / 8);
+    size_t slack = slack_of(arena), bound = MAX(arena->peak + slack, arena->earlier_bound);
+    if (arena->resident <= bound) return;
+    shrink(arena, bound - slack / 8);
     // The rest shares its pages with live blocks. Looking for it at each allocation would be in vain.
-    if (arena->resident > arena->peak + slack) arena->peak = arena->resident;
+    if (arena->resident > bound) arena->peak = arena->resident;
 }
 
 // Moves the chunks under a block that is being handed out to huge pages, if they are used again and again, and in full.
@@ -322,7 +325,9 @@ VISIBLE void cpulaunch_trim_if_unwatched(void) {
 VISIBLE void cpulaunch_decay(void) {
     for (Arena *arena = arenas; arena < arenas + ARENAS; arena++) {
         lock(arena);
+        arena->earlier_bound = 0;
         enforce_bound(arena);
+        arena->earlier_bound = arena->peak + slack_of(arena);
         arena->peak = arena->trough = arena->live;
         unlock(arena);
     }

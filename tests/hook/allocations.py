@@ -136,6 +136,13 @@ def what_is_no_longer_needed_decays():
     assert grown() < 10
 
 
+def a_decay_between_steps_costs_the_next_nothing():
+    warm_up(64 * MB)
+    library.cpulaunch_decay()
+    step(*[1000] * 100)  # new pages, at which the bound is checked
+    assert grown() > 60
+
+
 def a_fork_gives_all_back():
     warm_up(32 * MB, *[1000] * 8000)
     if not os.fork():

@@ -16,6 +16,7 @@ SCENARIOS = (
     "huge_pages_are_for_blocks_that_are_reused_in_full",
     "changing_shapes_are_bounded",
     "what_is_no_longer_needed_decays",
+    "a_decay_between_steps_costs_the_next_nothing",
     "a_fork_gives_all_back",
     "past_the_allowance_nothing_is_kept_for_a_while",
     "a_shard_gets_no_pages_of_the_main_thread",
