@@ -37,7 +37,7 @@ SUITES = (
 
 
 def names(text):
-    return tuple(filter(None, text.split(",")))
+    return tuple(name.lstrip("-") for name in text.split(",") if name)
 
 
 def main():

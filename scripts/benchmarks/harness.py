@@ -81,8 +81,11 @@ def run_once(command: Sequence[str], env: Mapping[str, str] | None = None) -> Re
 
 
 def chosen(variants: Mapping[str, Variant], options: Options) -> dict[str, Variant]:
-    """Those that --only names, without their leading dashes; all if it names none."""
-    return {name: variant for name, variant in variants.items() if not options.only or name.lstrip("-") in options.only}
+    """Those that --only names, or all without it."""
+    known = {name.lstrip("-"): name for name in variants}
+    if unknown := set(options.only) - set(known):
+        raise SystemExit(f"--only: this suite has no {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    return {name: variants[name] for short, name in known.items() if not options.only or short in options.only}
 
 
 def interleave(name: str, variants: Mapping[str, Variant], options: Options) -> Results:
