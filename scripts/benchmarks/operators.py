@@ -19,6 +19,7 @@ from torch import nn
 
 SECONDS_A_CASE = 0.5
 LEAST_TURNS = 3
+WARMUP_TURNS = 2  # in which the allocator learns which blocks are reused
 
 
 def given(function, *shapes):
@@ -146,14 +147,14 @@ def race(forward, inputs):
     gradient, times = torch.ones_like(forward()), ([], [])
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter  # the first suffers less from load
     end = time.perf_counter() + SECONDS_A_CASE
-    while time.perf_counter() < end or len(times[0]) < LEAST_TURNS:
+    while time.perf_counter() < end or len(times[0]) < WARMUP_TURNS + LEAST_TURNS:
         for taken, context in zip(times, (left_to_torch(), nullcontext())):
             with context:
                 start, output = clock(), forward()
                 if inputs:
                     torch.autograd.grad(output, inputs, gradient)
                 taken.append(clock() - start)
-    return map(statistics.median, times)
+    return [statistics.median(taken[WARMUP_TURNS:]) for taken in times]
 
 
 def main(words):
