@@ -73,7 +73,7 @@ def _signals_are_heard():
     """nohup and `&` ignore signals, and jobs would inherit that. A handler is not inherited."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
 
 
 @pytest.fixture
